@@ -1,0 +1,48 @@
+"""Exact, constant-time resume for the data loaders of Hugging Face Accelerate and Trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import CheckpointError, PatchError, PatchWarning, RankError
+from .patching.registry import apply, revert, status
+
+if TYPE_CHECKING:
+    from .cli.verify import verify
+    from .loaders.shard import StatefulDataLoaderShard
+    from .loaders.sharding import already_sharded, shard
+    from .sampler import FeistelSampler
+    from .sources.libraries import LoaderAdapter, register_adapter
+
+__all__ = [
+    "CheckpointError",
+    "FeistelSampler",
+    "LoaderAdapter",
+    "PatchError",
+    "PatchWarning",
+    "RankError",
+    "StatefulDataLoaderShard",
+    "already_sharded",
+    "apply",
+    "register_adapter",
+    "revert",
+    "shard",
+    "status",
+    "verify",
+]
+
+# These import Accelerate, and `apply()` is the one to say so if that does not fit.
+_LAZY = {
+    "FeistelSampler": ".sampler",
+    "LoaderAdapter": ".sources.libraries",
+    "StatefulDataLoaderShard": ".loaders.shard",
+    "already_sharded": ".loaders.sharding",
+    "register_adapter": ".sources.libraries",
+    "shard": ".loaders.sharding",
+    "verify": ".cli.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)

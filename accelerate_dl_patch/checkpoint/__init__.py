@@ -1,0 +1,1 @@
+"""The position, its format and its files."""

@@ -1,0 +1,257 @@
+"""Turning states into values that `torch.load(weights_only=True)` accepts, and back.
+
+A type that needs help becomes `{TAG: name, "value": ...}`. Any other object is left as it is, so it loads only if the
+user has passed its class to `torch.serialization.add_safe_globals`.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import io
+import pathlib
+import random
+import re
+import sys
+from array import array
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import CheckpointError
+from ..state import rng
+from ..state.frozen import Frozen
+
+TAG = "__type__"
+_AS_IS = frozenset({type(None), bool, int, float, str})
+_FACTORIES = {None: None, "list": list, "dict": dict, "set": set, "int": int, "float": float}
+# Classes of these libraries are rebuilt from their attributes, without calling any of their code.
+_RECORD_MODULES = ("megatron.energon.", "transformers.tokenization_utils_base", "transformers.feature_extraction_utils")
+
+
+class _Codec(NamedTuple):
+    accepts: Callable[[Any], bool]
+    pack: Callable[[Any], Any]
+    unpack: Callable[[Any], Any]
+
+
+def _exactly(kind: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) is kind
+
+
+def _instance_of(module: str, name: str) -> Callable[[Any], bool]:
+    return lambda value: module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _pack_array(value: Any) -> tuple[Any, ...]:
+    dtype = np.lib.format.dtype_to_descr(value.dtype)
+    return dtype, value.shape, value.ravel().tolist() if value.dtype.hasobject else value.tobytes()
+
+
+def _unpack_array(packed: tuple[Any, ...]) -> np.ndarray:
+    dtype, (shape, data) = np.lib.format.descr_to_dtype(packed[0]), packed[1:]
+    if isinstance(data, list):
+        return np.fromiter(data, object, len(data)).reshape(shape)
+    if dtype.hasobject:
+        raise ValueError("raw bytes for an array of objects")
+    return np.ndarray(shape, dtype, data).copy()
+
+
+def _pack_table(table: Any) -> bytes:
+    sink = io.BytesIO()
+    with import_module("pyarrow").ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def _unpack_image(packed: tuple[Any, ...]) -> Any:
+    image = import_module("PIL.Image").frombytes(*packed[:3])
+    if packed[3]:
+        image.putpalette(packed[3])
+    return image
+
+
+def _with(target: Any, method: str, state: Any) -> Any:
+    getattr(target, method)(state)
+    return target
+
+
+def _unpack_numpy_generator(state: dict[str, Any]) -> np.random.Generator:
+    known = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+    bits = {kind.__name__: kind for kind in known}[state["bit_generator"]]()
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _is_record(kind: Any) -> bool:
+    shaped = isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "keys"))
+    return shaped and kind.__module__.startswith(_RECORD_MODULES)
+
+
+def _pack_record(value: Any) -> tuple[Any, ...]:
+    names = (
+        [f.name for f in dataclasses.fields(value)]
+        if dataclasses.is_dataclass(value)
+        else getattr(value, "__dict__", ())
+    )
+    attributes = {name: None if name == "_encodings" else getattr(value, name) for name in names}
+    return type(value).__module__, type(value).__name__, attributes, dict(value) if isinstance(value, dict) else None
+
+
+def _unpack_record(packed: tuple[Any, ...]) -> Any:
+    module, name, attributes, items = packed
+    kind: Any = getattr(import_module(module), name) if module.startswith(_RECORD_MODULES) else None
+    if not _is_record(kind):
+        raise ValueError(f"{module}.{name} is not a known state class")
+    record = (object if items is None else dict).__new__(kind)
+    for key, value in attributes.items():
+        object.__setattr__(record, key, value)
+    if items is not None:
+        dict.update(record, items)
+    return record
+
+
+def _is_default_dict(value: Any) -> bool:
+    return type(value) is defaultdict and value.default_factory in _FACTORIES.values()
+
+
+def _iso(kind: Any) -> _Codec:
+    return _Codec(_exactly(kind), kind.isoformat, kind.fromisoformat)
+
+
+_CODECS: dict[str | None, _Codec] = {
+    "frozen": _Codec(_exactly(Frozen), Frozen.thaw, Frozen),
+    "pairs": _Codec(_exactly(dict), lambda value: list(value.items()), dict),
+    "ordered": _Codec(_exactly(OrderedDict), lambda value: list(value.items()), OrderedDict),
+    "counter": _Codec(_exactly(Counter), dict, Counter),
+    "defaultdict": _Codec(
+        _is_default_dict,
+        lambda value: (getattr(value.default_factory, "__name__", None), dict(value)),
+        lambda packed: defaultdict(_FACTORIES[packed[0]], packed[1]),
+    ),
+    "set": _Codec(_exactly(set), list, set),
+    "frozenset": _Codec(_exactly(frozenset), list, frozenset),
+    "deque": _Codec(_exactly(deque), lambda value: (list(value), value.maxlen), lambda packed: deque(*packed)),
+    "range": _Codec(
+        _exactly(range), lambda value: (value.start, value.stop, value.step), lambda packed: range(*packed)
+    ),
+    "bytes": _Codec(_exactly(bytes), list, bytes),  # only the empty one, which pickle writes as a call
+    "bytearray": _Codec(_exactly(bytearray), bytes, bytearray),
+    "path": _Codec(lambda value: isinstance(value, pathlib.Path), str, pathlib.Path),
+    "decimal": _Codec(_exactly(decimal.Decimal), str, decimal.Decimal),
+    "datetime": _iso(datetime.datetime),
+    "date": _iso(datetime.date),
+    "time": _iso(datetime.time),
+    "timedelta": _Codec(
+        _exactly(datetime.timedelta),
+        lambda value: (value.days, value.seconds, value.microseconds),
+        lambda packed: datetime.timedelta(*packed),
+    ),
+    "ndarray": _Codec(_exactly(np.ndarray), _pack_array, _unpack_array),
+    "npscalar": _Codec(
+        lambda value: isinstance(value, np.generic),
+        lambda value: _pack_array(np.asarray(value)),
+        lambda packed: _unpack_array(packed)[()],
+    ),
+    "python_rng": _Codec(
+        _exactly(random.Random), random.Random.getstate, lambda s: _with(random.Random(), "setstate", s)
+    ),
+    "numpy_rng": _Codec(
+        _exactly(np.random.Generator), lambda value: value.bit_generator.state, _unpack_numpy_generator
+    ),
+    "numpy_legacy_rng": _Codec(
+        _exactly(np.random.RandomState),
+        lambda value: value.get_state(),
+        lambda state: _with(np.random.RandomState(), "set_state", state),
+    ),
+    "torch_rng": _Codec(
+        _exactly(torch.Generator), rng.generator_bytes, lambda s: rng.set_generator(torch.Generator(), s)
+    ),
+    "arrow": _Codec(
+        _instance_of("pyarrow", "Table"),
+        _pack_table,
+        lambda data: import_module("pyarrow").ipc.open_stream(data).read_all(),
+    ),
+    "datasets_key": _Codec(
+        lambda value: (type(value).__module__, type(value).__name__) == ("datasets.builder", "Key"),
+        dataclasses.astuple,
+        lambda packed: import_module("datasets.builder").Key(*packed),
+    ),
+    "image": _Codec(
+        _instance_of("PIL.Image", "Image"),
+        lambda image: (image.mode, image.size, image.tobytes(), image.getpalette()),
+        _unpack_image,
+    ),
+    "record": _Codec(lambda value: _is_record(type(value)), _pack_record, _unpack_record),
+}
+
+
+def _encoded(value: Any, unknown: list[Any]) -> Any:
+    kind = type(value)
+    if kind in _AS_IS or (kind is bytes and value):
+        return value
+    if kind is dict and TAG not in value and all(type(key) in _AS_IS or type(key) is tuple for key in value):
+        return {key: _encoded(item, unknown) for key, item in value.items()}
+    if kind is list and len(value) > 16 and set(map(type, value)) == {int} and max(map(abs, value)) < 2**31:
+        return {TAG: "ints", "value": array("i", value).tobytes()}  # Token ids would take seconds to load one by one.
+    if kind is list or kind is tuple:
+        return kind(_encoded(item, unknown) for item in value)
+    if kind is torch.Tensor:
+        return value.detach().to("cpu", copy=True)
+    for name, codec in _CODECS.items():
+        if codec.accepts(value):
+            return {TAG: name, "value": _encoded(codec.pack(value), unknown)}
+    unknown.append(value)
+    return value
+
+
+def encode(value: Any) -> Any:
+    """Raises `CheckpointError` now, rather than after a preemption, if the result could not be loaded."""
+    unknown: list[Any] = []
+    encoded = _encoded(value, unknown)
+    if unknown:
+        try:
+            from_bytes(to_bytes(unknown))
+        except Exception as error:
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            culprit = named[1] if named else f"{type(unknown[0]).__module__}.{type(unknown[0]).__qualname__}"
+            raise CheckpointError(
+                f"The loader's state holds a {culprit}, which cannot be loaded without running code from the file. "
+                "Use plain values in state_dict(), or call torch.serialization.add_safe_globals([...]) with that "
+                "class in the script, before saving and before loading."
+            ) from error
+    return encoded
+
+
+def is_loadable(value: Any) -> bool:
+    try:
+        encode(value)
+    except CheckpointError:
+        return False
+    return True
+
+
+def decode(value: Any) -> Any:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(decode(item) for item in value)
+    if kind is not dict:
+        return value
+    if TAG not in value:
+        return {key: decode(item) for key, item in value.items()}
+    if value[TAG] == "ints":
+        return array("i", value["value"]).tolist()
+    return _CODECS[value[TAG]].unpack(decode(value["value"]))
+
+
+def to_bytes(encoded: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(encoded, stream)
+    return stream.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

@@ -1,0 +1,257 @@
+"""What the sharding and the dispatching loader have in common: the loop, the position and stock's surface."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from accelerate.state import GradientState
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..batches import to_device
+from ..checkpoint import stock
+from ..checkpoint.position import FORMAT_KEY, Position
+from ..errors import CheckpointError
+from ..ranks.feed import Feed
+from ..ranks.lookahead import Lookahead
+from ..settings import settings
+from ..sources import epochs
+from ..sources.base import Source
+from ..sources.indexed import IndexedSource
+from ..sources.libraries import LoaderAdapter
+from ..sources.native import NativeSource
+from ..sources.stream import StreamSource
+from .epoch import Epoch, Plan
+from .progress import Progress, samples_per_step
+
+_FORWARDED = frozenset({"collate_fn", "generator", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
+
+
+class StandsInForStock(type):
+    """Loaders that were prepared before `apply()` still count as instances of the rebound names."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return super().__instancecheck__(instance) or type(instance) is vars(cls).get("_stock")
+
+
+class Loader(metaclass=StandsInForStock):
+    base_dataloader: Any
+    skip_batches: int
+    _source: Source
+    _first_step: int | None = None  # set by `skip_first_batches`
+    _measures = True  # whether a stream may be asked for its length
+
+    def _set_up(
+        self, base: Any, stateful: bool, skip_batches: int, drop_last: bool, non_blocking: bool, iteration: int
+    ) -> None:
+        self.skip_batches, self._drop_last, self._non_blocking = skip_batches, drop_last, non_blocking
+        self.use_stateful_dataloader = stateful or settings.stateful
+        self.gradient_state = GradientState()
+        self.end_of_dataloader, self.remainder = False, -1
+        self._progress = Progress(iteration)
+        self._read_from(base)
+
+    def _read_from(self, base: DataLoader | LoaderAdapter) -> None:
+        if isinstance(base, LoaderAdapter):
+            self.base_dataloader, self._source = base.loader, NativeSource(base)
+            return
+        self.base_dataloader = base = _as_torchdata(base) if self.use_stateful_dataloader else base
+        streams = isinstance(base.dataset, IterableDataset)
+        self._source = StreamSource(base, self._measures) if streams else IndexedSource(base)
+
+    # What the two kinds of loader fill in.
+
+    def _feed(self, lookahead: Lookahead, plan: Plan) -> Feed:
+        raise NotImplementedError
+
+    def _spread(self) -> dict[str, Any]:
+        """The layout's "mode", "world", "rank" and "split_batches"."""
+        raise NotImplementedError
+
+    def _target_device(self) -> Any:
+        raise NotImplementedError
+
+    def _expected_remainder(self) -> int:
+        return -1
+
+    def _synchronize(self) -> None:
+        """Before a new pass."""
+
+    # The loop.
+
+    def __iter__(self) -> Iterator[Any]:
+        progress, source = self._progress, self._source
+        first_step = self._first_step if self._first_step is not None else self.skip_batches or None
+        if progress.leaves_nothing(first_step):
+            assert progress.loaded is not None
+            progress.iteration = progress.loaded.next_epoch
+            return
+        plan = progress.plan(first_step, self._layout, source.continues)
+        previous = progress.latest
+        goes_on = source.continues and previous is not None and not previous.finished
+        feed = self._feed(previous.feed.lookahead if previous and goes_on else Lookahead(), plan)
+        if plan.saved is None:
+            self._synchronize()
+        self.set_epoch(progress.iteration)
+        epoch = Epoch(progress.iteration, source, feed, plan)
+        progress.open.append(epoch)
+        self.begin()
+        try:
+            epoch.start()
+            device, non_blocking = self._target_device(), self._non_blocking
+            while not epoch.finished:
+                step = epoch.rerun_step() if epoch.step < epoch.rerun_until else feed.step()
+                if step is None:
+                    epoch.finished = epoch.step > 0
+                    progress.latest = epoch if epoch.finished else progress.latest
+                    break
+                batch = step.batch if device is None else to_device(step.batch, device, non_blocking)
+                epoch.step, epoch.keep, epoch.finished = epoch.step + 1, step.keep, step.last
+                progress.latest = epoch
+                if step.last:
+                    self.end_of_dataloader = True
+                    self.remainder = self.remainder if step.remainder is None else step.remainder
+                yield batch
+        finally:
+            if epoch.finished or not source.continues:
+                feed.lookahead.close()
+            if epoch.finished and progress.iteration == epoch.number and progress.latest is not None:
+                progress.iteration += 1
+            progress.close(epoch)
+            self.end()
+
+    def begin(self) -> None:
+        self.end_of_dataloader, self.remainder = False, self._expected_remainder()
+        self.gradient_state._add_dataloader(self)
+
+    def end(self) -> None:
+        # A script may have reset Accelerate's state, or be exiting, by the time an abandoned loop is collected.
+        with suppress(AttributeError, ValueError, TypeError):
+            state = self.gradient_state
+            # Stock removes every entry of a loader, also that of an outer loop over the same one.
+            remaining = list(state.dataloader_references)
+            del remaining[max(place for place, loader in enumerate(remaining) if loader is self)]
+            state.dataloader_references = remaining
+            if "active_dataloader" in vars(state):  # before it became a property
+                state.active_dataloader = remaining[-1]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._progress.iteration = epoch
+        if isinstance(self._source, NativeSource):
+            self._source.set_epoch(epoch)
+        else:
+            epochs.set_epoch(self.base_dataloader, epoch)
+
+    @property
+    def iteration(self) -> int:
+        return self._progress.iteration
+
+    @iteration.setter
+    def iteration(self, epoch: int) -> None:
+        self._progress.iteration = epoch
+
+    def _whole_length(self) -> int:
+        return len(self.base_dataloader)
+
+    def __len__(self) -> int:
+        whole, loaded = self._whole_length(), self._progress.loaded
+        if self._first_step and loaded and loaded.samples and loaded.is_resized(layout := self._layout):
+            per_step = samples_per_step(layout)
+            return max(whole - (loaded.samples // per_step if per_step else self._first_step), 0)
+        return max(whole - (self._first_step or 0), 0)
+
+    # The position.
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        layout, spread = self._source.layout(), self._spread()
+        by_rank = spread["mode"] == "sharded by the data" and not isinstance(self._source, NativeSource)
+        return layout | spread | ({"elastic": False} if by_rank else {})
+
+    def _mark(self) -> Callable[[], Position]:
+        """The position as of now, worked out only when the result is called."""
+        progress, epoch = self._progress, self._progress.latest
+        if epoch is None and (loaded := progress.loaded) is not None:
+            return lambda: loaded
+        # A loop that was broken off inside another loader's loop, as a short evaluation is, will start over.
+        abandoned = not progress.open and self.gradient_state.in_dataloader and not self._source.continues
+        current = epoch is not None and progress.iteration in (epoch.number, epoch.number + epoch.finished)
+        if epoch is None or not (current or self._source.continues) or (abandoned and not epoch.finished):
+            fresh = Position(progress.iteration, layout=self._layout, carry=self._source.carry())
+            return lambda: fresh
+        fields = epoch.mark()
+        return lambda: Position(**fields(), layout=self._layout, carry=self._source.carry())
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's position after the last batch handed out. `torch.load(weights_only=True)` can read it back."""
+        return self._mark()().to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iteration continue at a position from `state_dict`."""
+        own_format = isinstance(state_dict, Mapping) and FORMAT_KEY in state_dict
+        if not own_format and isinstance(self._source, NativeSource):
+            self._source.adapter.restore(state_dict)
+        else:
+            self._adopt(self._read_state(state_dict), continues=True)
+
+    def _read_state(self, state: Mapping[str, Any]) -> Position:
+        if isinstance(state, Mapping) and FORMAT_KEY in state:
+            return Position.from_dict(state).fitted(self._layout)
+        if isinstance(state, Mapping) and stock.is_stock_state(state):
+            spread = self._spread()
+            whole_batches = spread["mode"] == "dispatched" and not spread["split_batches"]
+            return stock.position_of(state, self.iteration, spread["world"] if whole_batches else 1)
+        found = f"a dict with the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
+
+    def _adopt(self, position: Position, continues: bool) -> None:
+        if position.carry is not None:
+            self._source.inherit(position.carry, exact=not position.differences(self._layout))
+        self._progress.load(position, continues)
+
+    def _relabel(self, step: int) -> None:
+        """Count the loaded position as `step`, for a caller that numbers steps differently."""
+        assert self._progress.loaded is not None
+        self._progress.loaded = replace(self._progress.loaded, step=step)
+
+    def _starting_at(self, step: int) -> "Loader":
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _first_step=step, skip_batches=step, end_of_dataloader=False, remainder=-1)
+        return view
+
+    # Looking like the DataLoader inside.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(vars(self).get("base_dataloader", self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "base_dataloader":
+            raise AttributeError(name)
+        return getattr(self.base_dataloader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.base_dataloader if name in _FORWARDED else self, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self),), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    @property
+    def dl_state_dict(self) -> dict[str, Any]:
+        return self.state_dict()
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _as_torchdata(loader: DataLoader) -> DataLoader:
+    """The same loader as a `StatefulDataLoader`, which scripts check for. That constructor would swap the samplers."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    stateful = StatefulDataLoader([])
+    vars(stateful).update(vars(loader))
+    return stateful

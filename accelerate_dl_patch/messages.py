@@ -1,0 +1,48 @@
+"""How the patch talks to users: log lines, warnings that come once, and the replay progress bar."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterable
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+from .errors import PatchWarning
+
+logger = logging.getLogger("accelerate_dl_patch")
+_warned: set[str] = set()
+
+
+class _UnlessConfigured(logging.Handler):
+    """Shows our few lines to scripts that never set logging up."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and logger.handlers == [self]:
+            print(f"[{logger.name}] {record.getMessage()}", file=sys.stderr)
+
+
+logger.addHandler(_UnlessConfigured())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def is_main_process() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
+def inform(message: str) -> None:
+    if is_main_process():
+        logger.info(message)
+
+
+def warn_once(message: str, *, any_rank: bool = False) -> None:
+    """Warn on the main process or, for what one rank alone can notice, on `any_rank`."""
+    if message not in _warned and (any_rank or is_main_process()):
+        _warned.add(message)
+        warnings.warn(message, PatchWarning, stacklevel=2)
+
+
+def replaying(count: int, unit: str) -> Iterable[int]:
+    """`range(count)`, with a progress bar on the main process."""
+    return tqdm(range(count), desc="Replaying the data stream", unit=unit, disable=not is_main_process())

@@ -1,0 +1,1 @@
+"""Putting the replacements in place, and taking them out again."""

@@ -1,0 +1,1 @@
+"""Turning the batches of a source into steps that all ranks take together."""

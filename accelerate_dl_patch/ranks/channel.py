@@ -1,0 +1,148 @@
+"""The patch's own line between ranks.
+
+It is a gloo group, whatever the default group is: batches are on the CPU anyway, nothing here can get in the way of
+the model's collectives, and a wait for a replay can be endless without loosening the job's own timeout.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import RankError
+from ..settings import settings
+from . import wire
+from .failure import Failure
+
+T = TypeVar("T")
+_FOREVER = timedelta(days=3650)
+_ADVICE = "All ranks must do this together. To wait longer, pass timeout=SECONDS to accelerate_dl_patch.apply()."
+
+
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def _patience() -> timedelta:
+    if settings.timeout is not None:
+        return timedelta(seconds=settings.timeout)
+    world: Any = dist.group.WORLD
+    try:
+        return max(world._get_backend(device).options._timeout for device in world._device_types)
+    except (AttributeError, RuntimeError, ValueError):
+        return dist.default_pg_timeout
+
+
+class Channel:
+    _current: "Channel | None" = None
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._default = dist.group.WORLD
+        self._store = dist.PrefixStore("accelerate_dl_patch", dist.distributed_c10d._get_default_store())
+        self._group: Any = None
+        self.meetings = 0
+        self.patience = _patience()
+
+    @classmethod
+    def meet(cls, purpose: str) -> "Channel":
+        """Wait a bounded time for all ranks. `purpose` completes "rank 1 did not ..."."""
+        if cls._current is None or cls._current._default is not dist.group.WORLD:
+            cls._current = cls()
+        cls._current._call_roll(purpose)
+        return cls._current
+
+    def _call_roll(self, purpose: str) -> None:
+        self.meetings += 1
+        self.patience = _patience()
+        store, key = self._store, f"meeting{self.meetings}"
+        store.set(f"{key}/{self.rank}", "")
+        if self._group is None:  # One rank that lost its group makes all of them build a new one.
+            store.set(f"{key}/regroup", "")
+        if store.add(f"{key}/count", 1) == self.size:
+            store.compare_set(f"{key}/absent", "", "none")
+        try:
+            store.wait([f"{key}/absent"], self.patience)
+        except RuntimeError:
+            missing = [str(rank) for rank in range(self.size) if not store.check([f"{key}/{rank}"])]
+            store.compare_set(f"{key}/absent", "", ", ".join(missing) or "none")
+        if (absent := store.get(f"{key}/absent").decode()) != "none":
+            raise RankError(f"Rank {absent} did not {purpose} within {self.patience.total_seconds():g} s. {_ADVICE}")
+        store.delete_key(f"{key}/{self.rank}")
+        if store.check([f"{key}/regroup"]):
+            self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
+
+    @contextmanager
+    def _waiting_for(self, who: str) -> Iterator[None]:
+        if self._group is None:
+            raise RankError("The connection between the ranks broke earlier in this epoch. Start a new one.")
+        try:
+            yield
+        except RuntimeError as error:
+            self._group = None
+            raise RankError(
+                f"Rank {self.rank} lost {who}, which has died, left the loop over the data, or been busy for more "
+                f"than {self.patience.total_seconds():g} s. {_ADVICE} ({error})"
+            ) from error
+
+    def send(self, parcels: Sequence[tuple[int, list[torch.Tensor]]], tag: int) -> None:
+        """Send each rank its messages from `wire.pack`."""
+        with self._waiting_for("a rank that it sends batches to"):
+            sent = [dist.isend(part, rank, self._group, tag) for rank, parts in parcels for part in parts]
+            for work in sent:
+                work.wait(self.patience)  # type: ignore[union-attr]
+
+    def receive(self, rank: int, tag: int, bounded: bool = True) -> Any:
+        def into(tensors: list[torch.Tensor]) -> None:
+            with self._waiting_for(f"rank {rank}"):
+                for tensor in tensors:
+                    work: Any = dist.irecv(tensor, rank, self._group, tag)
+                    work.wait(self.patience if bounded else _FOREVER)
+
+        return wire.unpack(into)
+
+    def poll(self, numbers: Sequence[int]) -> Callable[..., list[list[int]]]:
+        """Offer some numbers without waiting. The result waits for every rank's and returns them."""
+        table = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        with self._waiting_for("another rank"):
+            work = dist.all_gather(list(table), torch.tensor(numbers, device="cpu"), self._group, async_op=True)
+
+        def result(bounded: bool = True) -> list[list[int]]:
+            with self._waiting_for("another rank"):
+                work.wait(self.patience if bounded else _FOREVER)
+            return table.tolist()
+
+        return result
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, however long the others take."""
+        values: list[Any] = [None] * self.size
+        with self._waiting_for("another rank"):
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def share_error(self, error: Exception | None) -> None:
+        """Raise on all ranks if any has an error."""
+        failures = self.exchange(error and Failure(error, self.rank))
+        if error is not None:
+            raise error
+        for failure in filter(None, failures):
+            failure.reraise()
+
+
+def on_all_ranks(purpose: str, attempt: Callable[[], T], summary: Callable[[T], Any]) -> tuple[T, list[Any]]:
+    """Run `attempt`, and raise on every rank if it does on one. Returns its result and each rank's summary of it."""
+    if process_count() == 1:
+        result = attempt()
+        return result, [summary(result)]
+    channel = Channel.meet(purpose)
+    error = None
+    try:
+        result = attempt()
+    except Exception as raised:
+        error = raised
+    channel.share_error(error)
+    return result, channel.exchange(summary(result))

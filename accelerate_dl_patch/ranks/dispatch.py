@@ -1,0 +1,105 @@
+"""Rank 0 reads, and sends every other rank its own batch."""
+
+from typing import Any
+
+from ..checkpoint.encoding import is_loadable
+from ..sources.base import Item
+from . import wire
+from .channel import Channel
+from .failure import Failure
+from .feed import Feed, Step
+from .lookahead import Lookahead
+from .regroup import Regrouper
+
+
+class Sender(Feed):
+    """`replicas` neighbouring ranks form one model-parallel group and get the same batch."""
+
+    def __init__(
+        self,
+        lookahead: Lookahead,
+        channel: Channel | None,
+        replicas: int,
+        per_step: int,
+        drop_last: bool,
+        regrouper: Regrouper,
+    ) -> None:
+        super().__init__(lookahead)
+        self._channel, self._replicas, self._regrouper = channel, replicas, regrouper
+        self._tag, self._others = (channel.meetings, range(1, channel.size)) if channel else (0, range(0))
+        self.per_step, self.read_ahead = per_step, 2 * per_step
+        self._fewest = per_step if drop_last else 1
+
+    def state(self) -> Any:
+        head = self._regrouper.head
+        return {"head": head if is_loadable(head) else None}
+
+    def restore(self, state: Any) -> None:
+        if state is not None:
+            self._regrouper.head, self._regrouper.begun = state["head"], True
+
+    def _has_step(self, after: int = 0) -> bool:
+        """Whether a step follows the first `after` batches. The batches before an error make none."""
+        self.lookahead.fill(after + self.per_step)
+        return len(self.lookahead.items) - after >= (self.per_step if self.lookahead.error else self._fewest)
+
+    def _peek(self) -> list[Item]:
+        items = self.lookahead.items
+        return [items[place] for place in range(min(self.per_step, len(items)))]
+
+    def discard(self) -> bool:
+        if not self._has_step():
+            return False
+        group = self._peek()
+        try:
+            self._regrouper.note(group)
+        except Exception as error:
+            self.lookahead.error = error
+        for _ in group:
+            self.lookahead.take()
+        return True
+
+    def step(self) -> Step | None:
+        group: list[Item] = []
+        try:
+            if self._has_step():
+                group = self._peek()
+                last = not self._has_step(after=len(group)) and self.lookahead.error is None
+                parts, rows = self._regrouper.parts(group, last)
+                steps: list[Step | None] = [Step(batch, keep, last, rows if last else None) for batch, keep in parts]
+            elif self.lookahead.error is not None:
+                raise self.lookahead.error
+            else:
+                steps = [None] * (len(self._others) + 1)
+            owners = {rank // self._replicas for rank in self._others}
+            packed = {owner: wire.pack(steps[owner] and tuple(steps[owner] or ())) for owner in owners}
+        except Exception as error:
+            self._send(dict.fromkeys(range(len(self._others) + 1), wire.pack(Failure(error, 0))))
+            raise
+        self._send(packed)
+        for _ in group:
+            self.lookahead.take()
+        return steps[0]
+
+    def _send(self, packed: dict[int, Any]) -> None:
+        if self._channel is not None:
+            self._channel.send([(rank, packed[rank // self._replicas]) for rank in self._others], self._tag)
+
+
+class Receiver(Feed):
+    reads = False
+
+    def __init__(self, lookahead: Lookahead, channel: Channel, pin: Any) -> None:
+        super().__init__(lookahead)
+        self._channel, self._tag, self._pin = channel, channel.meetings, pin
+        self._begun = False
+
+    def step(self) -> Step | None:
+        # Rank 0 is known to be in the loop, and may need hours to replay a stream up to the first batch.
+        message = self._channel.receive(0, self._tag, bounded=self._begun)
+        self._begun = True
+        if isinstance(message, Failure):
+            message.reraise()
+        if message is None:
+            return None
+        return Step(self._pin(message[0]) if self._pin else message[0], *message[1:])

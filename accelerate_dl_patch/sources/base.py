@@ -1,0 +1,79 @@
+"""The contract between a loader and whatever it reads."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+State = dict[str, Any]
+
+# How many reads before the position keep their random state, for sources that can only start over.
+TAPE_MEMORY = 64
+
+REPLAY_ADVICE = (
+    "This stream has no state to seek by, so it is read again from the top of the epoch. To resume at once, give "
+    "the dataset or its iterator state_dict() and load_state_dict()."
+)
+
+
+class Item(NamedTuple):
+    batch: Any
+    rows: int | None  # samples in the batch, where the source knows
+    keep: int | None  # how many of them are no padding; None for a full, real batch
+    mark: Any  # the place just after this batch: cheap, and never changed
+
+
+class Cursor(ABC):
+    """One pass over a source."""
+
+    start: State  # all that decides this pass's order
+    mark: Any  # the place before the first `pull`
+    replays = False  # whether reaching that place read the data from the top
+
+    @abstractmethod
+    def pull(self) -> Item | None:
+        """The next batch, or None at the end."""
+
+    @abstractmethod
+    def place(self, mark: Any) -> State:
+        """What `Source.open` needs to continue at a recent `mark`. Its key "samples" counts those before it."""
+
+    def jump(self, batches: int) -> bool:
+        """Before the first `pull`: pass over batches without reading them, if that is possible."""
+        return False
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of workers. `place` goes on working."""
+
+
+class Source(ABC):
+    """A loader's data, from one pass to the next."""
+
+    continues = False  # whether a new pass picks up where a broken-off one stopped
+    knows_padding = True  # whether `Item.keep` can be trusted
+
+    @property
+    def seekable(self) -> bool:
+        return True
+
+    @abstractmethod
+    def layout(self) -> State:
+        """What a position depends on: "kind", "batch_size", "workers", "length", "shares" and "elastic"."""
+
+    @abstractmethod
+    def open(self, epoch: int, read_ahead: int, start: State | None, place: State | None, seek: bool) -> Cursor:
+        """Begin a new pass, or again the one that began with `start` and got to `place`, and `seek` there.
+
+        `read_ahead` bounds how far `Cursor.place` may lag. `place["exact"]` is false if another rank or another
+        layout wrote it; then only the samples can be kept, not the random draws.
+        """
+
+    def idle(self, epoch: int) -> None:  # noqa: B027
+        """On a rank that does not read: do what opening a pass does to the rest of the process."""
+
+    @abstractmethod
+    def carry(self) -> State:
+        """What the next pass inherits from the earlier ones."""
+
+    @abstractmethod
+    def inherit(self, carry: State, exact: bool) -> None:
+        """Take over what `carry` returned in an earlier run."""

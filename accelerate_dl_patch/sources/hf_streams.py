@@ -1,0 +1,49 @@
+"""Recognising `datasets` streams, and mending their state. Nothing here imports `datasets` unless it is in use."""
+
+import sys
+from typing import Any
+from weakref import WeakSet
+
+from ..messages import warn_once
+from ..state.drift import reachable
+
+_holding_our_state: "WeakSet[Any]" = WeakSet()
+
+
+def is_hf_stream(dataset: Any) -> bool:
+    module = sys.modules.get("datasets.iterable_dataset")
+    return module is not None and isinstance(dataset, module.IterableDataset)
+
+
+def _streams_in(dataset: Any) -> list[Any]:
+    """The dataset itself, or those that a wrapper such as a packer reads from."""
+    return [node for _, node in reachable(dataset) if is_hf_stream(node)]
+
+
+def node_count(dataset: Any) -> int:
+    """Over how many nodes `split_dataset_by_node` has spread the dataset."""
+    splits = (getattr(stream, "_distributed", None) for stream in _streams_in(dataset))
+    return max((split.world_size for split in splits if split), default=1)
+
+
+def make_resumable(dataset: Any) -> bool:
+    """Before a pass: put shuffle buffers into the streams' state. Returns whether that state can be trusted."""
+    trusted = True
+    for stream in _streams_in(dataset):
+        from .hf_shuffle import keep_buffers
+
+        if stream in _holding_our_state:  # A loaded state would apply to every later pass of its epoch too.
+            _holding_our_state.discard(stream)
+            stream.load_state_dict(None)
+        if not keep_buffers(stream):
+            trusted = False
+            warn_once(
+                "This version of datasets shuffles in a way that the patch does not know, so a resume replays the "
+                "stream. Install a version from the support table to resume at once."
+            )
+    return trusted
+
+
+def load_state_once(dataset: Any, state: Any) -> None:
+    dataset.load_state_dict(state)
+    _holding_our_state.update(_streams_in(dataset))

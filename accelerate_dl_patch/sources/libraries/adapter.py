@@ -1,0 +1,55 @@
+"""The protocol for loaders of other libraries."""
+
+from typing import Any
+
+from ...state.declared import declares_state
+
+
+class LoaderAdapter:
+    """Teaches the patch a library whose loaders must be iterated as they are. See `register_adapter`.
+
+    The defaults suit a loader that gives each rank its own data and has `state_dict` and `load_state_dict`. One
+    without them is replayed.
+    """
+
+    #: Batches between calls of `state`; a resume reads at most that many again. With None, `state` is called only
+    #: when a checkpoint is taken, and must work out the state from its argument, as the loader has read further.
+    snapshot_every: int | None = 32
+    #: Whether a state from one rank also fits other ranks, world sizes and batch sizes.
+    elastic = False
+    #: Whether `iter(loader)` goes on where a broken-off loop stopped, rather than starting an epoch.
+    continues = False
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    @classmethod
+    def matches(cls, loader: Any) -> bool:
+        """Whether `loader` belongs to this library. It is asked about everything that is passed to `prepare`."""
+        raise NotImplementedError(f"{cls.__name__} must define matches().")
+
+    def is_sharded(self) -> bool | None:
+        """Whether each rank reads its own part. If not, rank 0 dispatches. None leaves it to `dispatch_batches`."""
+        return None
+
+    def has_state(self) -> bool:
+        return declares_state(self.loader)
+
+    def state(self, batches: int) -> Any:
+        """The state after `batches` batches of the current `iter(loader)`."""
+        return self.loader.state_dict()
+
+    def state_between_epochs(self) -> Any:
+        """The state from which the next epoch starts, asked for once an epoch is over. None if there is none."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Make the next `iter(loader)` start at either kind of state."""
+        self.loader.load_state_dict(state)
+
+
+def derives_from(thing: Any, module: str, name: str | None = None) -> bool:
+    """Recognise a library's class without importing the library."""
+    return any(
+        f"{kind.__module__}.".startswith(f"{module}.") and name in (None, kind.__name__) for kind in type(thing).__mro__
+    )

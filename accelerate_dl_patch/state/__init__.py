@@ -1,0 +1,1 @@
+"""Capturing what changes while data is read: random generators, attributes, snapshots."""
