@@ -5,6 +5,7 @@ The hooks are set on the instance, for the length of `train()`, so that they wra
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from .checkpoint import files
 from .checkpoint.position import Position
+from .errors import CheckpointError
 from .loaders.base import Loader
 from .loaders.progress import samples_per_step
 from .loaders.saving import read_positions
@@ -19,6 +21,7 @@ from .messages import warn_once
 from .state import rng
 
 Method = Callable[..., Any]
+_PREFIX, _TRAINER_STATE = "checkpoint-", "trainer_state.json"
 
 # Each hooked method, and the parameters that the hook reads.
 _HOOKS = {
@@ -26,6 +29,7 @@ _HOOKS = {
     "set_initial_training_values": ("args", "dataloader"),
     "_load_callback_state": (),
     "_load_rng_state": ("checkpoint",),
+    "_save_checkpoint": ("model", "trial"),
     "_save_rng_state": ("output_dir",),
     "get_batch_samples": ("epoch_iterator", "num_batches"),
 }
@@ -41,9 +45,12 @@ def misfit(trainer_class: type) -> str | None:
 
 def patched_train(stock: Method) -> Method:
     @functools.wraps(stock)
-    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            whole = files.newest_whole(files.numbered(Path(self.args.output_dir), _PREFIX), needs=_TRAINER_STATE)
+            resume_from_checkpoint = True if whole is None else str(whole)
         with _Training(self).hooked():
-            return stock(self, *args, **kwargs)
+            return stock(self, resume_from_checkpoint, *args, **kwargs)
 
     return train
 
@@ -76,7 +83,7 @@ class _Training:
         self._place = (0, 0)  # the epoch, and the optimizer steps done in it
         self._window: tuple[int, Callable[[], Position], rng.RngState] | None = None
         self._epoch_closed = False
-        self._resumed = False
+        self._resumed = self._holds_rotation = False
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -113,20 +120,26 @@ class _Training:
             return values
         accelerator = self._trainer.accelerator
         (position,), self._saved = read_positions(
-            Path(self._checkpoint), [dataloader], accelerator.process_index, accelerator.num_processes
+            Path(self._checkpoint), [dataloader], accelerator.process_index, accelerator.num_processes, self._check_whole
         )
         if position is None or self._saved is None:
             return values
         dataloader._adopt(position, continues=True)
         return self._steer(position, dataloader, args, list(values))
 
+    def _check_whole(self) -> None:
+        folder = Path(str(self._checkpoint))
+        if files.present(folder) and not (folder / _TRAINER_STATE).exists():
+            raise CheckpointError(f"{folder} is incomplete: it has no {_TRAINER_STATE}. Use an earlier checkpoint.")
+
     def _steer(self, position: Position, loader: Loader, args: Any, values: list[Any]) -> tuple[Any, ...]:
         """Find the position in Trainer's terms, and leave it enough steps and epochs to finish the data."""
         assert self._saved is not None
+        # These are (epochs, optimizer steps per epoch, ..., batches per epoch, optimizer steps in all).
         per_epoch, accumulation, step = values[1], args.gradient_accumulation_steps, position.step
         if position.is_resized(loader._layout) and (per_step := samples_per_step(loader._layout)):
             step = self._saved["samples"] // per_step
-        steps_in_epoch = values[-2] if args.max_steps < 0 or _has_length(loader) else None
+        steps_in_epoch = values[-2] if values[0] != sys.maxsize else None  # Without a length, epochs are unlimited.
         if position.finished or (steps_in_epoch is not None and step >= steps_in_epoch):
             self._place = (position.epoch + 1, 0)
         else:
@@ -186,6 +199,19 @@ class _Training:
         """The moment before the batches that were read but are in no optimizer step yet."""
         return self._window if self._window and self._window[0] == self._trainer.state.global_step else None
 
+    def save_checkpoint(self, stock: Method, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        trainer, limit = self._trainer, self._trainer.args.save_total_limit
+        folder = Path(trainer._get_output_dir(trial=trial), f"{_PREFIX}{trainer.state.global_step}")
+        if self._loader is not None and not trainer.args.save_only_model:
+            files.begin_save(folder, trainer.accelerator.process_index)
+        # SIGTERM finds each rank at another point of the step. None can wait for the rest, so none may delete.
+        preempted = getattr(trainer.args, "enable_jit_checkpoint", False) and trainer.control.should_training_stop
+        self._holds_rotation = preempted and trainer.state.global_step < trainer.state.max_steps
+        try:
+            return stock(model, trial, *args, **kwargs)
+        finally:
+            trainer.args.save_total_limit, self._holds_rotation = limit, False
+
     def save_rng_state(self, stock: Method, output_dir: str) -> None:
         stock(output_dir)
         if self._loader is None:
@@ -202,13 +228,8 @@ class _Training:
             "epoch_end_is_due": position.finished and not window and not self._epoch_closed,
         }
         contents = files.serialise([position.to_dict()], accelerator.num_processes, run)
-        files.begin_save(Path(output_dir), accelerator.process_index)
         files.finish_save(Path(output_dir), accelerator.process_index, accelerator.num_processes, contents)
-        accelerator.wait_for_everyone()  # Rank 0 is about to delete older checkpoints.
-
-
-def _has_length(loader: Loader) -> bool:
-    try:
-        return len(loader) is not None
-    except TypeError:
-        return False
+        if self._holds_rotation:
+            self._trainer.args.save_total_limit = None  # until `save_checkpoint` returns
+        elif self._trainer.args.save_total_limit is not None:
+            accelerator.wait_for_everyone()  # Rank 0 is about to delete older checkpoints.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
+from ..messages import warn_once
 from .encoding import decode, encode, from_bytes, to_bytes
 from .position import FORMAT, Position, check_format
 
@@ -80,6 +81,28 @@ def present(folder: Path) -> list[tuple[int, int]]:
 
 def unfinished(folder: Path) -> list[int]:
     return sorted(int(path.name.rpartition("rank")[2]) for path in folder.glob("dl_position_unfinished_rank*"))
+
+
+def numbered(parent: Path, prefix: str) -> list[Path]:
+    """The checkpoints that are called `prefix` and a number, oldest first."""
+    found = [path for path in parent.glob(f"{prefix}*") if path.name[len(prefix) :].isdigit() and path.is_dir()]
+    return sorted(found, key=lambda path: int(path.name[len(prefix) :]))
+
+
+def is_torn(folder: Path) -> bool:
+    return bool(unfinished(folder)) or not any(folder.iterdir())
+
+
+def newest_whole(folders: Sequence[Path], needs: str = "") -> Path | None:
+    """The last folder that every rank finished saving, and that holds the file `needs`."""
+    for folder in reversed(folders):
+        ranks = {rank for _, rank in present(folder)}
+        finished = not is_torn(folder) and (folder / needs).exists()
+        if finished and (not ranks or read(folder, 0, min(ranks)).processes <= len(ranks)):
+            if folder != folders[-1]:
+                warn_once(f"{folders[-1]} was never finished, so {folder} is loaded.")
+            return folder
+    return None
 
 
 def check_finished(folder: Path) -> None:

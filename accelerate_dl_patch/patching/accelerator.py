@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -90,15 +89,7 @@ def _hiding_our_loaders(accelerator: Any) -> Any:
 
 
 def _numbered(accelerator: Any) -> list[Path]:
-    """The automatically named checkpoints, oldest first."""
-    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
-    return sorted(
-        (path for path in found if re.fullmatch(r"checkpoint_\d+", path.name)), key=lambda p: int(p.name[11:])
-    )
-
-
-def _is_torn(folder: Path) -> bool:
-    return bool(files.unfinished(folder)) or not any(folder.iterdir())
+    return files.numbered(Path(accelerator.project_dir, "checkpoints"), "checkpoint_")
 
 
 def patched_save_state(stock: Method) -> Method:
@@ -117,7 +108,7 @@ def patched_save_state(stock: Method) -> Method:
             else Path(output_dir)
         )
         if automatic:
-            if self.is_main_process and folder.exists() and _is_torn(folder):
+            if self.is_main_process and folder.exists() and files.is_torn(folder):
                 shutil.rmtree(folder)
             self.wait_for_everyone()
         else:
@@ -159,20 +150,11 @@ def _check_random_state(folder: Path, rank: int) -> None:
         raise CheckpointError(f"{path} is damaged. Use an earlier checkpoint, or delete the file.") from error
 
 
-def _newest_whole(accelerator: Any) -> Path | None:
-    for folder in reversed(_numbered(accelerator)):
-        ranks = {rank for _, rank in files.present(folder)}
-        if not _is_torn(folder) and (not ranks or files.read(folder, 0, min(ranks)).processes <= len(ranks)):
-            return folder
-        warn_once(f"{folder} was never finished, so the checkpoint before it is loaded.")
-    return None
-
-
 def patched_load_state(stock: Method) -> Method:
     @functools.wraps(stock)
     def load_state(self: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
-            input_dir = _newest_whole(self)
+            input_dir = files.newest_whole(_numbered(self))
         if input_dir is None or not (folder := Path(os.path.expanduser(input_dir))).is_dir():
             return stock(self, input_dir, *args, **kwargs)
         loaders, rank = _our_loaders(self), self.process_index

@@ -87,7 +87,7 @@ class Workers:
         """The replies to `tasks`, in order. Task `i` goes to worker `i % num_workers`."""
         if self._pool is None:
             self._tasks = _Tasks()
-        pool, feed = self._pool or self._build(reader), self._tasks
+        pool, feed = self._build(reader) if self._pool is None else self._pool, self._tasks
         self._pool = pool if pool.persistent_workers else None
         feed.current = tasks
         replies: Any = iter(pool)

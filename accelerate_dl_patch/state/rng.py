@@ -69,6 +69,9 @@ class _NumPy:
         word = np.uint32 if state["bit_generator"] == "MT19937" else np.uint64
         inner = {k: np.frombuffer(v, word).tolist() if isinstance(v, bytes) else v for k, v in state["state"].items()}
         np.random.set_state({**state, "state": inner})
+        self.forget()
+
+    def forget(self) -> None:
         self._seen = None
 
 
@@ -94,9 +97,14 @@ def _cuda_generator() -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device()]
 
 
-def capture() -> RngState:
+def _capture_quickly() -> RngState:
     cuda = generator_bytes(_cuda_generator()) if torch.cuda.is_initialized() else None
     return _python.get(), _numpy.get(), generator_bytes(torch.default_generator), cuda
+
+
+def capture() -> RngState:
+    _numpy.forget()  # `set_state` may have changed nothing but the cached normal variate.
+    return _capture_quickly()
 
 
 def restore(state: RngState) -> None:
@@ -145,9 +153,9 @@ class Tape:
     def run(self, place: int, read: Callable[..., T], *args: Any) -> T:
         if Rerun.depth and place in self.cues:
             restore(self.cues[place])
-        before = capture()
+        before = _capture_quickly()
         result = read(*args)
-        if (after := capture()) != before:
+        if (after := _capture_quickly()) != before:
             drawn = tuple(old if old != new else None for old, new in zip(before, after, strict=True))
             self._entries.append((place, drawn))
         return result
