@@ -120,7 +120,11 @@ class _Training:
             return values
         accelerator = self._trainer.accelerator
         (position,), self._saved = read_positions(
-            Path(self._checkpoint), [dataloader], accelerator.process_index, accelerator.num_processes, self._check_whole
+            Path(self._checkpoint),
+            [dataloader],
+            accelerator.process_index,
+            accelerator.num_processes,
+            self._check_whole,
         )
         if position is None or self._saved is None:
             return values

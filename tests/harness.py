@@ -131,7 +131,9 @@ class Script:
             active = accelerator.skip_first_batches(loader, done) if done and self.style == "skip" else loader
             for step, batch in enumerate(active, 1 if self.style == "by hand" else done + 1):
                 if step > done:
-                    log.append(((epoch, step), self.describe(batch), accelerator.gradient_state.end_of_dataloader, draws()))
+                    log.append(
+                        ((epoch, step), self.describe(batch), accelerator.gradient_state.end_of_dataloader, draws())
+                    )
                     save(accelerator, (epoch, step))
             done = 0
         return log
@@ -162,7 +164,16 @@ def check_every_cut(script, folder, every=1):
         rests = []
         for place in chosen:
             again = cuts[place + 1] if place + 1 < len(cuts) and place % 3 == 0 else None
-            rests.append((place, script.run(folder / f"first{cuts[place]}", cuts[place], saver("second", again.__eq__ if again else lambda _: False))))
+            rests.append(
+                (
+                    place,
+                    script.run(
+                        folder / f"first{cuts[place]}",
+                        cuts[place],
+                        saver("second", again.__eq__ if again else lambda _: False),
+                    ),
+                )
+            )
             if again:
                 accelerate.PartialState().wait_for_everyone()
                 rests.append((place + 1, script.run(folder / f"second{again}", again)))

@@ -52,7 +52,9 @@ PIPELINES = {
     "shuffle twice": lambda: generated().shuffle(seed=1, buffer_size=6).shuffle(seed=2, buffer_size=4),
     "shuffle, torch": lambda: table().shuffle(seed=1, buffer_size=7).with_format("torch"),
     "shuffle, skip, take": lambda: generated().shuffle(seed=1, buffer_size=7).skip(3).take(30),
-    "concatenate": lambda: datasets.concatenate_datasets([table(20), table(20, first=50)]).shuffle(seed=1, buffer_size=5),
+    "concatenate": lambda: datasets.concatenate_datasets([table(20), table(20, first=50)]).shuffle(
+        seed=1, buffer_size=5
+    ),
     "interleave": lambda: datasets.interleave_datasets([table(20), table(24, first=50)]),
     "interleave shuffled": lambda: datasets.interleave_datasets(
         [table(20).shuffle(seed=1, buffer_size=5), table(12, first=50).shuffle(seed=2, buffer_size=4)],
@@ -60,9 +62,9 @@ PIPELINES = {
         seed=3,
         stopping_strategy="all_exhausted",
     ),
-    "shuffle interleaved": lambda: datasets.interleave_datasets([generated(), table(20, first=50)], seed=3, probabilities=[0.5, 0.5]).shuffle(
-        seed=1, buffer_size=6
-    ),
+    "shuffle interleaved": lambda: datasets.interleave_datasets(
+        [generated(), table(20, first=50)], seed=3, probabilities=[0.5, 0.5]
+    ).shuffle(seed=1, buffer_size=6),
     "wrapped": lambda: Wrapper(generated().shuffle(seed=1, buffer_size=7)),
 }
 
@@ -81,7 +83,9 @@ def loader_over(name, **options):
 def test_resume(name, tmp_path, snapshot_every_batch):
     script = Script(partial(loader_over, name), epochs=2)
     (log,) = check_every_cut(script, tmp_path)
-    assert [entry[1] for entry in log if entry[0][0] == 0] == alone(lambda: [plain(b) for b in loader_over(name)], patched=False)
+    assert [entry[1] for entry in log if entry[0][0] == 0] == alone(
+        lambda: [plain(b) for b in loader_over(name)], patched=False
+    )
 
 
 @pytest.mark.parametrize("name", ["shuffle", "map, shuffle", "shuffle, pack", "interleave shuffled", "wrapped"])

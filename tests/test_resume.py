@@ -47,7 +47,9 @@ def test_with_workers(name, layout, persistent, tmp_path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["augmented", "in place", "self-shuffling", "stateful"])
-@pytest.mark.parametrize(("style", "sets_epoch"), [("skip", True), ("skip", False), ("by hand", True), ("stateful", False)])
+@pytest.mark.parametrize(
+    ("style", "sets_epoch"), [("skip", True), ("skip", False), ("by hand", True), ("stateful", False)]
+)
 def test_styles_of_script(style, sets_epoch, name, layout, tmp_path):
     world, options = LAYOUTS[layout]
     check_every_cut(Script(ALL[name], world, style, options, sets_epoch=sets_epoch), tmp_path)

@@ -193,7 +193,7 @@ def _encoded(value: Any, unknown: list[Any]) -> Any:
     kind = type(value)
     if kind in _AS_IS or (kind is bytes and value):
         return value
-    if kind is dict and TAG not in value and all(type(key) in _AS_IS or type(key) is tuple for key in value):
+    if kind is dict and TAG not in value and all(type(key) in _AS_IS for key in value):
         return {key: _encoded(item, unknown) for key, item in value.items()}
     if kind is list and len(value) > 16 and set(map(type, value)) == {int} and max(map(abs, value)) < 2**31:
         return {TAG: "ints", "value": array("i", value).tobytes()}  # Token ids would take seconds to load one by one.

@@ -28,7 +28,7 @@ class Record:
     run: dict[str, Any]  # what the code that saved them needs back
 
 
-def _path(folder: Path, loader: int, rank: int) -> Path:
+def path_of(folder: Path, loader: int, rank: int) -> Path:
     return folder / f"dl_position_{loader}_rank{rank}.bin"
 
 
@@ -60,13 +60,13 @@ def begin_save(folder: Path, rank: int) -> None:
 
 def finish_save(folder: Path, rank: int, processes: int, contents: Sequence[bytes]) -> None:
     for loader, content in enumerate(contents):
-        path = _path(folder, loader, rank)
+        path = path_of(folder, loader, rank)
         draft = path.with_suffix(".tmp")
         draft.write_bytes(content)
         _sync(draft)
         draft.replace(path)
     if rank == 0:  # what a larger job left in a folder that is used again
-        leftovers = [_path(folder, *key) for key in present(folder) if key[0] >= len(contents) or key[1] >= processes]
+        leftovers = [path_of(folder, *key) for key in present(folder) if key[0] >= len(contents) or key[1] >= processes]
         for path in leftovers + [_marker(folder, other) for other in unfinished(folder) if other >= processes]:
             path.unlink(missing_ok=True)
     _marker(folder, rank).unlink(missing_ok=True)
@@ -110,8 +110,25 @@ def check_finished(folder: Path) -> None:
         raise CheckpointError(f"{folder} is incomplete: rank {ranks[0]} never finished saving it. Use an earlier one.")
 
 
+def stamp(records: Sequence[Record]) -> Any:
+    """What tells one rank's save from another save."""
+    places = tuple((record.position.epoch, record.position.step) for record in records)
+    return (records[0].run["serial"], places) if records else None
+
+
+def check_one_save(folder: Path, stamps: Sequence[Any]) -> None:
+    if None in stamps and any(stamps):
+        raise CheckpointError(f"{folder} has no dl_position_* file for rank {stamps.index(None)}. {_EARLIER}")
+    # Either part may differ alone: some loaders are iterated by one rank, and some saves are made by one.
+    if any(stamps) and all(len(set(values)) > 1 for values in zip(*stamps, strict=True)):
+        raise CheckpointError(
+            f"{folder} mixes files from different saves: the ranks' (epoch, step) are {[each[1] for each in stamps]}. "
+            "The job probably died while overwriting it. Resume from another checkpoint."
+        )
+
+
 def read(folder: Path, loader: int, rank: int) -> Record:
-    path = _path(folder, loader, rank)
+    path = path_of(folder, loader, rank)
     if not path.exists():
         raise CheckpointError(f"{path} is missing: every rank has to save, and rank {rank} did not. {_EARLIER}")
     content = path.read_bytes()

@@ -118,6 +118,8 @@ class Loader(metaclass=StandsInForStock):
             if epoch.finished and progress.iteration == epoch.number and progress.latest is not None:
                 progress.iteration += 1
             progress.close(epoch)
+            if progress.open and progress.latest is progress.open[-1]:
+                self.end_of_dataloader = progress.latest.finished
             self.end()
 
     def begin(self) -> None:
@@ -234,10 +236,10 @@ class Loader(metaclass=StandsInForStock):
         object.__setattr__(self.base_dataloader if name in _FORWARDED else self, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self),), vars(self)
+        return _blank, (type(self),), {**vars(self), "gradient_state": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, gradient_state=GradientState())
 
     @property
     def dl_state_dict(self) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Epoch:
             elif saved and plan.seek:
                 ahead.fill(max(saved["ahead"], 1) if plan.exact else 1)
                 self._compare(saved["next_batch"] if plan.exact else None)
-        if plan.first_step and ahead.error is None:
+        if (plan.first_step or plan.seek) and ahead.error is None:
             self._announce()
         feed.ready()
 

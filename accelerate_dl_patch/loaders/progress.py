@@ -60,7 +60,7 @@ class Progress:
 
     def close(self, epoch: Epoch) -> None:
         self.open.remove(epoch)
-        if self.latest is epoch and self.open and not self.open[-1].finished:  # It was a look from inside that one.
+        if self.latest is epoch and self.open and self.open[-1].number == epoch.number:  # a look from inside that one
             self.latest = self.open[-1]
         if self.loaded is not None and (epoch.finished or epoch.step > self.loaded.step + 1):
             self.loaded = None

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..checkpoint import files, stock
 from ..checkpoint.position import Position
-from ..errors import CheckpointError
 from ..messages import warn_once
 from ..ranks.channel import on_all_ranks
 from .base import Loader
@@ -30,23 +29,8 @@ def read_positions(
         fitted = [record.position.fitted(loader._layout) for record, loader in zip(records, loaders, strict=False)]
         return [*fitted, *[None] * (len(loaders) - len(records))], records
 
-    def summary(result: tuple[list[Position | None], list[files.Record]]) -> Any:
-        records = result[1]
-        places = tuple((record.position.epoch, record.position.step) for record in records)
-        return (records[0].run["serial"], places) if records else None
-
-    (positions, records), summaries = on_all_ranks("load the checkpoint", attempt, summary)
-    if None in summaries and any(summaries):
-        raise CheckpointError(
-            f"{folder} has no dl_position_* file for rank {summaries.index(None)}. Every rank has to save. "
-            "Resume from an earlier checkpoint."
-        )
-    # Either may differ alone: some loaders are iterated by one rank, and some saves are made by one.
-    if records and all(len(set(values)) > 1 for values in zip(*summaries, strict=True)):
-        raise CheckpointError(
-            f"{folder} mixes files from different saves: the ranks' (epoch, step) are {[s[1] for s in summaries]}. "
-            "The job probably died while overwriting it. Resume from another checkpoint."
-        )
+    (positions, records), stamps = on_all_ranks("load the checkpoint", attempt, lambda found: files.stamp(found[1]))
+    files.check_one_save(folder, stamps)
     return positions, records[0].run if records else None
 
 

@@ -124,7 +124,7 @@ class StreamSource(Source):
     def inherit(self, carry: State, exact: bool) -> None:
         fits = len(carry["readers"]) == max(self.loader.num_workers, 1)
         self._generator.restore(carry["generator"])
-        self.workers.reset(carry["seeding"] if fits else None)
+        self.workers.reset(carry["seeding"] if fits or exact else None)
         self.legacies, self._inherited, self._local = carry["readers"] if fits else (), True, None
 
 

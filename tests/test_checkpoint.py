@@ -1,0 +1,259 @@
+"""Files, formats and bad input."""
+
+import collections
+import copy
+import datetime
+import hashlib
+import io
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from accelerate.utils import ProjectConfiguration
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from accelerate_dl_patch import RankError
+from accelerate_dl_patch.checkpoint.encoding import TAG, decode, encode, from_bytes, to_bytes
+
+from .data import Numbers, StatefulStream, Stream
+from .harness import Script, alone, make_accelerator, messages, needs_accelerate, on_ranks, outcome, rank
+from .loaders import ALL
+
+pytestmark = pytest.mark.matrix
+
+
+def save_at(folder, wanted):
+    return lambda accelerator, cut: cut == wanted and accelerator.save_state(folder)
+
+
+def rewrite(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def plant_trap(path):
+    body = to_bytes({"position": Trap(path.parent / "sprung")})
+    path.write_bytes(f"accelerate_dl_patch 1 {hashlib.sha256(body).hexdigest()}\n".encode() + body)
+
+
+DAMAGE = {
+    "truncated": (lambda path: rewrite(path, lambda data: data[:-9]), "truncated or damaged"),
+    "empty": (lambda path: path.write_bytes(b""), "truncated or damaged"),
+    "flipped": (lambda path: rewrite(path, lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:]), "checksum"),
+    "missing": (Path.unlink, "rank1.bin is missing"),
+    "newer": (lambda path: rewrite(path, lambda data: data.replace(b"patch 1 ", b"patch 2 ", 1)), "Upgrade"),
+    "code": (plant_trap, "cannot be loaded safely"),
+    "unfinished": (lambda path: (path.parent / "dl_position_unfinished_rank1").touch(), "never finished"),
+    "mixed": (lambda path: shutil.copy(path.parent.parent / "later" / path.name, path), "different saves"),
+    "random state": (lambda path: (path.parent / "random_states_1.pkl").write_bytes(b"x"), "random_states_1.pkl"),
+}
+
+
+def test_damage_on_one_rank_raises_on_all_and_changes_nothing(tmp_path):
+    script = Script(ALL["drop last"], 2)
+    saves = {(0, 2): "good", (0, 3): "later"}
+    on_ranks(
+        2,
+        lambda: script.run(
+            save=lambda accelerator, cut: cut in saves and accelerator.save_state(tmp_path / saves[cut])
+        ),
+    )
+    for name, (damage, _) in DAMAGE.items():
+        damage(shutil.copytree(tmp_path / "good", tmp_path / name) / "dl_position_0_rank1.bin")
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+
+    def run():
+        accelerator, loader = script.start()
+        untouched = loader.state_dict(), torch.get_rng_state().tolist()
+        errors = {name: outcome(accelerator.load_state, tmp_path / name) for name in DAMAGE}
+        return errors, untouched == (loader.state_dict(), torch.get_rng_state().tolist())
+
+    for errors, unchanged in on_ranks(2, run):
+        assert all(
+            error.startswith("CheckpointError") and DAMAGE[name][1] in error for name, error in errors.items()
+        ), errors
+        assert unchanged
+    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said"),
+    [
+        (DataLoader(Numbers(20)), DataLoader(Numbers(21)), "the dataset length was 20 and is 21"),
+        (DataLoader(Stream(20)), DataLoader(Stream(20), num_workers=2), "the number of workers was 0 and is 2"),
+        (DataLoader(Stream(20)), DataLoader(Numbers(20)), "the kind of data was stream"),
+        (DataLoader(Stream(20)), DataLoader(Stream(5)), "ended after 5 samples"),
+        (DataLoader(Stream(20)), DataLoader(Stream(40, 20)), "first batch after the resume differs"),
+    ],
+    ids=["length", "workers", "kind", "shorter stream", "other content"],
+)
+def test_a_changed_loader_is_noticed(first, second, said, tmp_path):
+    world = 1 if "differs" in said else 2  # That is a warning, on the rank that reads.
+    on_ranks(world, lambda: Script(lambda: first).run(save=save_at(tmp_path, (0, 4))))
+    errors = on_ranks(world, outcome, Script(lambda: second).run, tmp_path, (0, 4))
+    assert all(said in error for error in errors), errors
+
+
+def test_a_state_dict_is_a_safe_snapshot_that_rolls_the_same_loader_back():
+    def run():
+        loader = make_accelerator().prepare(DataLoader(StatefulStream(60), 2))
+        seen, states = [], []
+        for batch in loader:
+            seen.append(batch.tolist())
+            states.append((loader.state_dict(), copy.deepcopy(loader.state_dict())))
+        assert [(state["_num_yielded"], state["_iterator_finished"]) for state, _ in states] == [
+            (n + 1, n == 29) for n in range(30)
+        ]
+        for step in (20, 3):
+            stream = io.BytesIO()
+            torch.save(states[step][0], stream)
+            loader.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+            assert loader.state_dict() == states[step][0] == states[step][1]
+            assert [batch.tolist() for batch in loader] == seen[step + 1 :]
+        return outcome(loader.load_state_dict, {"model": 1}), outcome(
+            loader.load_state_dict, {**states[0][0], "step": None}
+        )
+
+    unrelated, damaged = alone(run)
+    assert "not a dict with the keys ['model']" in unrelated
+    assert "damaged" in damaged
+
+
+class Bookmark:
+    pass
+
+
+class HoldsAnObject(StatefulStream):
+    def state_dict(self):
+        return {**super().state_dict(), "extra": Bookmark()}
+
+
+def test_a_state_that_could_not_be_loaded_is_refused_when_saving(tmp_path):
+    script = Script(lambda: DataLoader(HoldsAnObject(8)), epochs=1)
+
+    def run():
+        error = outcome(lambda: script.run(save=save_at(tmp_path, (0, 3))))
+        assert not os.listdir(tmp_path)
+        torch.serialization.add_safe_globals([Bookmark])
+        return error, script.run(save=save_at(tmp_path, (0, 3)))[3:] == script.run(tmp_path, (0, 3))
+
+    error, exact = alone(run)
+    assert "Bookmark" in error
+    assert "add_safe_globals" in error
+    assert exact
+
+
+scalars = (
+    st.none() | st.booleans() | st.integers(-(2**130), 2**130) | st.text() | st.just(TAG) | st.binary() | st.dates()
+)
+values = st.recursive(
+    scalars | st.floats(allow_nan=False) | st.lists(st.integers(-(2**32), 2**32), min_size=17) | st.frozensets(scalars),
+    lambda inner: (
+        st.lists(inner)
+        | st.tuples(inner, inner)
+        | st.dictionaries(scalars, inner)
+        | st.lists(inner).map(collections.deque)
+    ),
+    max_leaves=8,
+)
+
+
+@given(values)
+def test_plain_values_survive_the_file(value):
+    assert decode(from_bytes(to_bytes(encode(value)))) == value
+
+
+def test_library_values_survive_the_file():
+    arrays = [
+        np.arange(6).reshape(2, 3).T,
+        np.array(["a", None]),
+        np.float16(2),
+        np.zeros(2, "i4,U3"),
+        np.empty((0, 2)),
+    ]
+    generators = [random.Random(1), np.random.default_rng(1), np.random.RandomState(1)]
+    others = [collections.defaultdict(list, a=[1]), Path("a"), datetime.timedelta(2), range(1, 9, 2), {(1, b""): 2}]
+    loaded = decode(from_bytes(to_bytes(encode([arrays, generators, others]))))
+    assert [repr(array) for array in loaded[0]] == [repr(array) for array in arrays]
+    assert [generator.random() for generator in loaded[1]] == [generator.random() for generator in generators]
+    assert repr(loaded[2]) == repr(others)
+
+
+def test_a_kill_during_a_save_leaves_the_last_checkpoint_to_load(tmp_path):
+    class DiesWhenSaved:
+        armed = False
+
+        def state_dict(self):
+            return os.kill(os.getpid(), signal.SIGKILL) if self.armed and rank() == 1 else {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def run(resume):
+        project = ProjectConfiguration(
+            str(tmp_path), automatic_checkpoint_naming=True, total_limit=1, iteration=int(resume)
+        )
+        accelerator, bomb = make_accelerator(True, project_config=project), DiesWhenSaved()
+        loader = accelerator.prepare(DataLoader(range(20)))
+        accelerator.register_for_checkpointing(bomb)
+        if resume:
+            assert "never finished" in outcome(accelerator.load_state, tmp_path / "checkpoints" / "checkpoint_1")
+            accelerator.load_state(None)
+        for step, batch in enumerate(loader):
+            bomb.armed = step == 1
+            accelerator.save_state()
+            if resume:
+                accelerator.wait_for_everyone()
+                return batch.item()
+
+    with pytest.raises(RankError):
+        on_ranks(2, run, False)
+    assert on_ranks(2, run, True) == [2, 3]
+    assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_1"]
+
+
+@needs_accelerate("1.8")
+@pytest.mark.parametrize("style", ["stateful", "skip"])
+@pytest.mark.parametrize(("name", "world"), [("sequential", 2), ("stateless", 1)])
+def test_a_stock_checkpoint_loads_with_a_message(name, world, style, tmp_path):
+    script = Script(ALL[name], world, style, epochs=1)
+
+    def save(accelerator, cut):
+        for turn in range(world):  # Stock's ranks write one file.
+            if cut == (0, 2) and turn == rank():
+                accelerator.save_state(tmp_path)
+            accelerator.wait_for_everyone()
+
+    def resume():
+        with messages() as heard:
+            return script.run(tmp_path, (0, 2)), heard
+
+    whole = on_ranks(world, lambda: script.run(save=save), patched=False)[0]
+    rest, heard = on_ranks(world, resume)[0]
+    assert [entry[:3] for entry in rest] == [entry[:3] for entry in whole[2:]]
+    assert "written without accelerate_dl_patch" in heard[0]
+
+
+def test_a_position_that_set_epoch_drops_is_not_dropped_silently(tmp_path):
+    def run():
+        script = Script(ALL["sequential"])
+        script.run(save=save_at(tmp_path, (1, 2)))
+        with messages() as heard:
+            script.run(tmp_path, (0, 0))
+        return heard
+
+    assert "set_epoch(0) was called" in alone(run)[0]
