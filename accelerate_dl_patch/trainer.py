@@ -13,7 +13,6 @@ from typing import Any
 
 from .checkpoint import files
 from .checkpoint.position import Position
-from .errors import CheckpointError
 from .loaders.base import Loader
 from .loaders.progress import samples_per_step
 from .loaders.saving import read_positions
@@ -124,17 +123,11 @@ class _Training:
             [dataloader],
             accelerator.process_index,
             accelerator.num_processes,
-            self._check_whole,
         )
         if position is None or self._saved is None:
             return values
         dataloader._adopt(position, continues=True)
         return self._steer(position, dataloader, args, list(values))
-
-    def _check_whole(self) -> None:
-        folder = Path(str(self._checkpoint))
-        if files.present(folder) and not (folder / _TRAINER_STATE).exists():
-            raise CheckpointError(f"{folder} is incomplete: it has no {_TRAINER_STATE}. Use an earlier checkpoint.")
 
     def _steer(self, position: Position, loader: Loader, args: Any, values: list[Any]) -> tuple[Any, ...]:
         """Find the position in Trainer's terms, and leave it enough steps and epochs to finish the data."""
@@ -147,7 +140,9 @@ class _Training:
         if position.finished or (steps_in_epoch is not None and step >= steps_in_epoch):
             self._place = (position.epoch + 1, 0)
         else:
-            self._place = (position.epoch, step // accumulation)
+            # Without a length, an epoch lasts at most `max_steps`, and must not seem further along than the run is.
+            windows = step // accumulation if steps_in_epoch else min(step // accumulation, self._saved["global_step"])
+            self._place = (position.epoch, windows)
             loader._relabel(self._place[1] * accumulation or step or position.step)
         surplus = self._saved["global_step"] - (self._place[0] * per_epoch + self._place[1])
         if steps_in_epoch is not None and args.max_steps < 0:

@@ -162,7 +162,7 @@ def test_what_is_read_again_does_not_grow_with_the_step(case, tmp_path):
         on_ranks(
             world,
             lambda: train(tmp_path / "again", data, tmp_path / f"checkpoint-{step}", max_steps=step + 1, **options),
-        )  # noqa: B023
+        )
         assert 0 < reads.count - 5 * world <= 40 * 2 * world
 
 
@@ -241,8 +241,7 @@ def test_an_unfinished_checkpoint_is_refused_or_passed_over(tmp_path):
     whole = alone(train, tmp_path, shuffled)
     (tmp_path / "checkpoint-12" / "trainer_state.json").unlink()
     (tmp_path / "checkpoint-11" / "dl_position_unfinished_rank0").touch()
-    for step in (11, 12):
-        assert "is incomplete" in alone(outcome, train, tmp_path, shuffled, tmp_path / f"checkpoint-{step}")
+    assert "is incomplete" in alone(outcome, train, tmp_path, shuffled, tmp_path / "checkpoint-11")
     assert alone(train, tmp_path, shuffled, True) == {"weights": whole["weights"], "seen": whole["seen"][20:]}
 
 

@@ -1,7 +1,8 @@
 """A loader of another library, iterated as it is and positioned through its adapter."""
 
 from collections.abc import Generator
-from typing import Any
+from itertools import chain, islice
+from typing import NamedTuple
 
 from ..errors import CheckpointError
 from ..messages import replaying, warn_once
@@ -18,11 +19,14 @@ class NativeSource(Source):
         self.adapter, self.continues = adapter, adapter.continues
         self.between: Frozen | None = None  # the library's state after the latest finished pass
         self._inherited = False
-        self._drift = None if adapter.has_state() else Drift(adapter.loader, limit=0)
+        self._launch: rng.RngState | None = None  # from which persistent workers were seeded
+        # Counters such as WebDataset's epoch, unless the adapter has taken charge of what outlasts an epoch.
+        in_charge = adapter.has_state() or type(adapter).state_between_epochs is not LoaderAdapter.state_between_epochs
+        self._drift = None if in_charge else Drift(adapter.loader, limit=0)
 
     @property
     def seekable(self) -> bool:
-        return self._drift is None
+        return self.adapter.has_state()
 
     def layout(self) -> State:
         loader = self.adapter.loader
@@ -43,49 +47,67 @@ class NativeSource(Source):
             epochs.set_epoch(loader, epoch)
 
     def open(self, epoch: int, read_ahead: int, start: State | None, place: State | None, seek: bool) -> Cursor:
+        goal = _Mark(*place["mark"]) if place and seek else _Mark()
+        tape = rng.Tape(TAPE_MEMORY * 2 + read_ahead, place["tape"] if place and place["exact"] else ())
+        if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
+            return _NativeCursor(self, start, goal, tape)
         restore, self._inherited = start is not None or self._inherited, False
         if start is None:
             start = self.carry()
         elif self._drift:
             self._drift.restore(start["drift"])
-        goal, anchored, anchor = (
-            (place["batches"], place["anchored"], place["anchor"]) if place and seek else (0, 0, None)
-        )
-        if restore and (state := anchor or start["between"]):
-            self.adapter.restore(state.thaw())
-        every = self.adapter.snapshot_every or 0
-        tape = rng.Tape(TAPE_MEMORY + every + read_ahead, place["tape"] if place and place["exact"] else ())
-        return _NativeCursor(self, start, (goal, anchored, anchor), tape)
+        # In the saved run the workers were alive already, so starting them must cost no draw.
+        launch = start["launch"] if restore else None
+        if getattr(self.adapter.loader, "persistent_workers", False):
+            self._launch = start["launch"] or rng.capture()
+        if restore and (state := goal.anchor or start["between"]):
+            with rng.Rerun(launch or rng.capture()).active():
+                self.adapter.restore(state.thaw())
+        return _NativeCursor(self, start, goal, tape, launch)
 
     def carry(self) -> State:
-        return {"between": self.between, "drift": self._drift and self._drift.capture()}
+        return {"between": self.between, "launch": self._launch, "drift": self._drift and self._drift.capture()}
 
     def inherit(self, carry: State, exact: bool) -> None:
-        self.between, self._inherited = carry["between"], True
+        self.between, self._launch, self._inherited = carry["between"], carry["launch"], True
         if self._drift:
             self._drift.restore(carry["drift"])
 
 
-class _NativeCursor(Cursor):
-    """Its marks are (batches read, batches read at the latest snapshot, that snapshot)."""
+class _Mark(NamedTuple):
+    batches: int = 0
+    anchored: int = 0  # batches read when `anchor` was taken
+    anchor: Frozen | None = None
+    is_end: bool = False
 
+
+class _NativeCursor(Cursor):
     def __init__(
-        self, source: NativeSource, start: State, goal: tuple[int, int, Frozen | None], tape: rng.Tape
+        self, source: NativeSource, start: State, goal: _Mark, tape: rng.Tape, launch: rng.RngState | None = None
     ) -> None:
         self.start, self.mark, self._source, self._tape = start, goal, source, tape
-        self.replays = goal[0] > 0 and goal[2] is None
+        self.replays = goal.batches > 0 and not source.seekable and not goal.is_end
         self._counted = source.seekable and source.adapter.snapshot_every is None
+        self._length = goal.batches if goal.is_end else None
+        self._launch = launch
         self._recent: dict[int, Frozen] = {}
         self._items = self._read(*goal)
 
     def pull(self) -> Item | None:
         return next(self._items, None)
 
-    def _read(self, goal: int, anchored: int, anchor: Frozen | None) -> Generator[Item, None, None]:
+    def _read(self, goal: int, anchored: int, anchor: Frozen | None, is_end: bool) -> Generator[Item, None, None]:
+        if is_end:
+            return
         source, adapter, end = self._source, self._source.adapter, object()
         every = adapter.snapshot_every if source.seekable else None
         first = count = anchored
-        batches = iter(adapter.loader)
+        if self._launch is None:
+            batches = iter(adapter.loader)
+        else:
+            with rng.Rerun(self._launch).active():
+                batches = iter(adapter.loader)
+                batches = chain(list(islice(batches, 1)), batches)
         if self.replays:
             warn_once(REPLAY_ADVICE)
         for _ in replaying(goal - count, "batch") if self.replays else range(goal - count):
@@ -95,29 +117,28 @@ class _NativeCursor(Cursor):
                     "Resume with the data that it was taken on."
                 )
             count += 1
+        candidate: tuple[int, Frozen] | None = None
         while (batch := self._tape.run(count, next, batches, end)) is not end:
             count += 1
-            if every and (anchor is None or count - anchored >= every):
-                anchored, anchor = count, Frozen(adapter.state(count - first))
-            yield Item(batch, None, None, (count, anchored, anchor))
+            due = every and candidate is None and (anchor is None or count - anchored >= every)
+            if due and (state := adapter.state(count - first)) is not None:
+                candidate = count, Frozen(state)
+            if candidate is not None and adapter.can_rely_on_state():
+                (anchored, anchor), candidate = candidate, None
+            yield Item(batch, None, None, _Mark(count, anchored, anchor))
+        self._length = count
         if self._counted:  # The library moves on to its next epoch, but the last batches are not handed out yet.
-            self._recent = {at: Frozen(adapter.state(at - first)) for at in range(max(first + 1, count - 2), count + 1)}
-        if source.seekable:
-            state = adapter.state_between_epochs()
-            source.between = None if state is None else Frozen(state)
+            self._recent = {at: Frozen(adapter.state(at - first)) for at in range(max(first + 1, count - 2), count)}
+        state = adapter.state_between_epochs()
+        source.between = None if state is None else Frozen(state)
 
-    def place(self, mark: Any) -> State:
-        count, anchored, anchor = mark
-        if self._counted and count > self.mark[1]:
-            anchor = self._recent.get(count) or Frozen(self._source.adapter.state(count - self.mark[1]))
-            anchored = count
-        return {
-            "samples": None,
-            "batches": count,
-            "anchored": anchored,
-            "anchor": anchor,
-            "tape": self._tape.since(anchored),
-        }
+    def place(self, mark: _Mark) -> State:
+        count, first = mark.batches, self.mark.anchored
+        if count == self._length:
+            mark = _Mark(count, count, None, is_end=True)
+        elif self._counted and count > first:
+            mark = _Mark(count, count, self._recent.get(count) or Frozen(self._source.adapter.state(count - first)))
+        return {"samples": None, "mark": tuple(mark), "tape": self._tape.since(mark.anchored)}
 
     def close(self) -> None:
         self._items.close()

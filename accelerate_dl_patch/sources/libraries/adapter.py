@@ -36,8 +36,12 @@ class LoaderAdapter:
         return declares_state(self.loader)
 
     def state(self, batches: int) -> Any:
-        """The state after `batches` batches of the current `iter(loader)`."""
+        """The state after `batches` batches of the current `iter(loader)`. None asks for a call one batch later."""
         return self.loader.state_dict()
+
+    def can_rely_on_state(self) -> bool:
+        """Whether the latest `state` has proved safe to resume from. Asked after each batch until it has."""
+        return True
 
     def state_between_epochs(self) -> Any:
         """The state from which the next epoch starts, asked for once an epoch is over. None if there is none."""

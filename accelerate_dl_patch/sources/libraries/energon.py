@@ -1,8 +1,10 @@
 """Megatron-Energon."""
 
+from collections import deque
 from typing import Any
 
 from ...errors import CheckpointError
+from ...messages import replaying, warn_once
 from .adapter import LoaderAdapter, derives_from
 
 
@@ -12,6 +14,8 @@ class EnergonAdapter(LoaderAdapter):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self.continues = self.has_state()
+        self._epochs = 0
+        self._counts: list[int] = []
 
     @classmethod
     def matches(cls, loader: Any) -> bool:
@@ -24,12 +28,28 @@ class EnergonAdapter(LoaderAdapter):
         return hasattr(self.loader, "save_state_rank")
 
     def state(self, batches: int) -> Any:
+        # A state from the middle of a round of workers would shift their turns in every later epoch too.
+        if getattr(self.loader, "_next_worker_id", 0):
+            return None
+        self._counts = list(getattr(self.loader, "_worker_sample_counters", ()))
         return self.loader.save_state_rank()
+
+    def can_rely_on_state(self) -> bool:
+        # A worker that had nothing left would be restored into its next epoch.
+        counts = getattr(self.loader, "_worker_sample_counters", ())
+        return all(now > then for now, then in zip(counts, self._counts, strict=True))
 
     def state_between_epochs(self) -> Any:
-        return self.loader.save_state_rank()
+        self._epochs += 1
+        return self.loader.save_state_rank() if self.has_state() else self._epochs
 
     def restore(self, state: Any) -> None:
-        if getattr(self.loader, "_has_workers", False):
-            raise CheckpointError("Energon cannot restore a loader whose workers have started. Build a new loader.")
-        self.loader.restore_state_rank(state)
+        if getattr(self.loader, "_has_workers", False) or self._epochs:
+            raise CheckpointError("Energon cannot restore a loader that has been iterated. Build a new loader.")
+        if self.has_state():
+            self.loader.restore_state_rank(state)
+            return
+        warn_once("Energon's get_loader has no state, so earlier epochs are replayed too. Use get_savable_loader.")
+        for _ in replaying(state, "epoch"):
+            deque(self.loader, maxlen=0)
+        self._epochs = state

@@ -13,11 +13,11 @@ def _is_single_dataset(dataset: Any) -> bool:
 class LitDataAdapter(LoaderAdapter):
     """`StreamingDataLoader`."""
 
+    snapshot_every = None
+
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        # A single dataset's state is a count. A combined one's depends on which datasets were drawn.
-        self.elastic = _is_single_dataset(loader.dataset) and hasattr(loader, "_num_samples_yielded_streaming")
-        self.snapshot_every = None if self.elastic else 16
+        self.elastic = self.has_state()
         self._offset = 0
 
     @classmethod
@@ -27,10 +27,12 @@ class LitDataAdapter(LoaderAdapter):
     def is_sharded(self) -> bool:
         return True
 
+    def has_state(self) -> bool:
+        # With workers, a combined dataset's own state resumes to other batches than the saved run went on to.
+        return _is_single_dataset(self.loader.dataset) and hasattr(self.loader, "_num_samples_yielded_streaming")
+
     def state(self, batches: int) -> Any:
         loader = self.loader
-        if self.snapshot_every is not None:
-            return deepcopy(loader.state_dict())
         samples = self._offset + batches * loader.batch_size
         return {
             "dataset": _dataset_state(loader, samples) | {"current_epoch": loader.current_epoch},
@@ -46,7 +48,7 @@ class LitDataAdapter(LoaderAdapter):
     def restore(self, state: Any) -> None:
         if "dataset" in state:
             self.loader.load_state_dict(state)
-            self._offset = getattr(self.loader, "_num_samples_yielded_streaming", 0)
+            self._offset = self.loader._num_samples_yielded_streaming
         else:
             self.loader.current_epoch, self.loader.restore, self._offset = state["current_epoch"], False, 0
 
@@ -54,7 +56,7 @@ class LitDataAdapter(LoaderAdapter):
 class LitDatasetAdapter(LoaderAdapter):
     """A LitData dataset in a plain `DataLoader`."""
 
-    snapshot_every = None
+    snapshot_every = 32
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -76,15 +78,20 @@ class LitDatasetAdapter(LoaderAdapter):
         return _is_single_dataset(self.loader.dataset)
 
     def state(self, batches: int) -> Any:
+        if batches % max(self.loader.num_workers, 1):  # A plain loader always starts with its first worker.
+            return None
         return _dataset_state(self.loader, self._offset + batches * (self.loader.batch_size or 1))
 
     def state_between_epochs(self) -> Any:
-        self.loader.dataset.reset_state_dict()  # Workers reset only their own copies.
-        self._offset = 0
+        dataset, self._offset = self.loader.dataset, 0
+        dataset.reset_state_dict()  # Workers reset only their own copies.
+        return {"current_epoch": dataset.current_epoch} if self.has_state() else None
 
     def restore(self, state: Any) -> None:
-        self.loader.dataset.load_state_dict(state)
-        self._offset = state["num_samples_yielded"]
+        dataset, self._offset = self.loader.dataset, state.get("num_samples_yielded", 0)
+        dataset.reset_state_dict()
+        dataset.set_epoch(state["current_epoch"])
+        dataset.load_state_dict(state if self._offset else {})
 
 
 def _dataset_state(loader: Any, samples: int) -> dict[str, Any]:
