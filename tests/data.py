@@ -1,5 +1,6 @@
 """Datasets and samplers whose samples carry their ids."""
 
+import itertools
 import random
 
 import numpy as np
@@ -176,4 +177,4 @@ class Buckets(Sampler):
     def __iter__(self):
         order = np.random.permutation(self.size).tolist()
         edges = [edge for edge in range(self.size) if edge % 5 in (0, 2)] + [self.size]
-        return iter([order[start:stop] for start, stop in zip(edges, edges[1:], strict=False)])
+        return iter([order[start:stop] for start, stop in itertools.pairwise(edges)])

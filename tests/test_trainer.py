@@ -156,13 +156,14 @@ LONG = {
 @pytest.mark.parametrize("case", LONG)
 def test_what_is_read_again_does_not_grow_with_the_step(case, tmp_path):
     world, data, options = LONG[case]
-    on_ranks(world, lambda: train(tmp_path, data, max_steps=180, save_steps=90, **options))
-    for step in (90, 180):
+    on_ranks(world, lambda: train(tmp_path, data, max_steps=120, save_steps=40, **options))
+
+    def one_more_step(step):
+        train(tmp_path / "again", data, tmp_path / f"checkpoint-{step}", max_steps=step + 1, **options)
+
+    for step in (40, 120):
         reads.reset()
-        on_ranks(
-            world,
-            lambda: train(tmp_path / "again", data, tmp_path / f"checkpoint-{step}", max_steps=step + 1, **options),
-        )
+        on_ranks(world, one_more_step, step)
         assert 0 < reads.count - 5 * world <= 40 * 2 * world
 
 

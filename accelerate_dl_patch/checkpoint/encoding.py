@@ -81,7 +81,7 @@ def _with(target: Any, method: str, state: Any) -> Any:
 
 def _unpack_numpy_generator(state: dict[str, Any]) -> np.random.Generator:
     known = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-    bits = {kind.__name__: kind for kind in known}[state["bit_generator"]]()
+    bits: Any = {kind.__name__: kind for kind in known}[state["bit_generator"]]()
     bits.state = state
     return np.random.Generator(bits)
 

@@ -93,7 +93,7 @@ def verify(
 
 
 def _first_difference(recorded: list[Run], again: list[Run], after: int) -> dict[str, Any] | None:
-    found = []
+    found: list[dict[str, Any]] = []
     for rank, (first, second) in enumerate(zip(recorded, again, strict=True)):
         wanted = first.steps[after:]
         for place, (one, other) in enumerate(zip([*wanted, {}], [*second.steps, {}], strict=False)):

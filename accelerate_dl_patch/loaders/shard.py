@@ -73,7 +73,7 @@ class DataLoaderShard(Loader, StockShard):
         if not self._counts_are_equal():
             assert self._own_shard is not None
             # Reading further ahead hides the wait, but without workers it would reorder the random draws.
-            depth = 2 if self._drop_last and getattr(self, "num_workers", 0) else 1
+            depth = 2 if self._drop_last and getattr(self, "num_workers", None) else 1
             length = (
                 self._whole_length() if plan.advance and not plan.seek and isinstance(source, IndexedSource) else None
             )
@@ -121,5 +121,5 @@ class StatefulDataLoaderShard(DataLoaderShard):
     Its `state_dict()` describes exactly the batches handed out, however far it has read ahead.
     """
 
-    def _set_up(self, base: Any, stateful: bool, *args: Any) -> None:  # type: ignore[override]
+    def _set_up(self, base: Any, stateful: bool, *args: Any) -> None:
         super()._set_up(base, True, *args)

@@ -78,7 +78,11 @@ def shard(loader: DataLoader, rank: int, world_size: int) -> StatefulDataLoaderS
         dataset = dataset.shard(num_shards=world_size, index=rank)
     elif world_size > 1:
         dataset = IterableDatasetShard(dataset, loader.batch_size or 1, loader.drop_last, world_size, rank)
-    batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last, "_drop_last": loader.drop_last}
+    batching: dict[str, Any] = {
+        "batch_size": loader.batch_size,
+        "drop_last": loader.drop_last,
+        "_drop_last": loader.drop_last,
+    }
     result = StatefulDataLoaderShard(dataset, **batching, **settings_of(loader))
     result._own_shard, result._measures = (rank, world_size) if by_file else None, False
     result._read_from(result.base_dataloader)

@@ -29,7 +29,12 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not is_dense(value):
             return NotImplemented
-        return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape), value.requires_grad)
+        return _tensor, (
+            pickle.PickleBuffer(raw_bytes(value).data),
+            value.dtype,
+            tuple(value.shape),
+            value.requires_grad,
+        )
 
 
 def pack(value: Any) -> list[torch.Tensor]:

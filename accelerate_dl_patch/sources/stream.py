@@ -31,8 +31,10 @@ class StreamSource(Source):
         self.loader, self._measures = loader, measures
         self.common_seed: Callable[[int], int] | None = None  # gives all ranks the same seed for a DataPipe
         self.workers = Workers(loader)
-        self.stride: Any = loader.dataset if type(loader.dataset) is IterableDatasetShard else None
-        self.dataset: Any = loader.dataset if self.stride is None else self.stride.dataset
+        self.dataset: Any = loader.dataset
+        self.stride: Any = None
+        if type(self.dataset) is IterableDatasetShard:  # The readers stride, so that they can also seek.
+            self.stride, self.dataset = self.dataset, vars(self.dataset)["dataset"]
         keeps_own = declares_state(self.dataset) or datapipes.is_datapipe(self.dataset)
         self._drift = None if keeps_own else Drift(self.dataset, limit=_DRIFT_LIMIT)
         self._generator = Drift(loader, skip=loader.dataset)

@@ -60,7 +60,7 @@ class StreamReader:
             hf_streams.load_state_once(self.dataset, anchor["dataset"])
         self._samples = iter(self.dataset)
         if "iterator" in anchor:
-            self._samples.load_state_dict(anchor["iterator"])  # type: ignore[attr-defined]
+            self._samples.load_state_dict(anchor["iterator"])
         if anchor:
             self._restore_generators(anchor)
         self._stateful = {"dataset": self.dataset} if declares_state(self.dataset) else {}

@@ -6,6 +6,7 @@ the time of `prepare` is captured, so settings stay out of checkpoints and may c
 
 import functools
 import logging
+import math
 import pickle
 import random
 import types
@@ -91,7 +92,7 @@ def _is_data(value: Any, limit: float) -> bool:
     """Whether this is a number, or a collection of up to about `limit` numbers or strings."""
     if isinstance(value, (np.ndarray, torch.Tensor)):
         dense = type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu and not value.requires_grad)
-        return dense and value.dtype != object and np.prod(value.shape) <= limit
+        return dense and value.dtype != object and math.prod(value.shape) <= limit
     if isinstance(value, (list, tuple, deque, set, dict)):
         first = next(iter(value.values() if isinstance(value, dict) else value), 0)
         return len(value) <= limit and (isinstance(first, str) or _is_data(first, limit / max(len(value), 1)))

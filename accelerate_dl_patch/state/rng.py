@@ -54,7 +54,7 @@ class _NumPy:
         self._state: Any = None
 
     def get(self) -> dict[str, Any]:
-        if (generator := np.random.get_bit_generator()) is not self._generator:
+        if (generator := np.random.get_bit_generator()) is not self._generator:  # type: ignore[attr-defined]
             self._generator, self._seen = generator, None
             known = type(generator) is np.random.MT19937
             self._peek = _memory(generator.ctypes.state_address, _TWISTER_BYTES) if known else object

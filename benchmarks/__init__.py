@@ -1,0 +1,1 @@
+"""Run with `nox -s bench`."""

@@ -1,0 +1,38 @@
+"""Prints each median with its quartiles and its ratio to the group's first line, and writes them as JSON."""
+
+import argparse
+import json
+import os
+import platform
+from importlib import import_module
+from pathlib import Path
+
+import accelerate_dl_patch
+import tests.conftest  # noqa: F401  The same environment as the tests' ranks.
+
+GROUPS = ("overhead", "ranks", "resume", "footprint", "libraries")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
+parser.add_argument("--output", type=Path, default=Path("build"))
+options = parser.parse_args()
+if unknown := set(options.groups) - set(GROUPS):
+    parser.error(f"there is no group {unknown.pop()}")
+options.output.mkdir(exist_ok=True)
+
+report = {"machine": f"{platform.machine()}, {os.cpu_count()} cores", "versions": accelerate_dl_patch.status().versions}
+for group in options.groups or GROUPS:
+    module = import_module(f"benchmarks.{group}")
+    report[group] = module.run()
+    for title, rows in report[group].items():
+        print(title, flush=True)
+        for name, value in rows.items():
+            if isinstance(value, dict):
+                median, low, high = (1000 * value[key] for key in ("median", "q1", "q3"))
+                ratio = value["median"] / next(iter(rows.values()))["median"]
+                print(f"  {name:28}{median:10.4g} ms  [{low:.4g}, {high:.4g}]  {ratio:.3f}x")
+            else:
+                print(f"  {name:28}{value:10.6g}")
+    if group == "resume":
+        module.plot(report[group], options.output / "resume.png")
+(options.output / "bench.json").write_text(json.dumps(report, indent=2))
