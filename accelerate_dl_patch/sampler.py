@@ -1,13 +1,15 @@
 """A shuffling sampler that never builds its permutation."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sized
 
 import numpy as np
 from torch.utils.data import Sampler
 
 _ROUNDS = 12
-_SMALLEST_HALF = 3  # bits; narrower halves give visibly uneven permutations
+_SMALLEST_SIDE = 8  # A smaller square gives visibly uneven permutations.
+_ODD, _SHIFT = np.array([0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93], np.uint64), np.uint64(29)
 _BLOCK = 1024
 
 
@@ -45,7 +47,7 @@ class Permutation:
 
     def __init__(self, size: int, seed: int, epoch: int) -> None:
         self._size = size
-        self._half = max(_SMALLEST_HALF, ((size - 1).bit_length() + 1) // 2)
+        self._side = np.uint64(max(_SMALLEST_SIDE, math.isqrt(size) + 1))
         self._keys = np.frombuffer(hashlib.shake_128(f"{seed}/{int(epoch)}".encode()).digest(8 * _ROUNDS), "<u8")
 
     def __len__(self) -> int:
@@ -53,17 +55,16 @@ class Permutation:
 
     def __getitem__(self, places: slice) -> np.ndarray:
         values = self._encipher(np.arange(*places.indices(self._size), dtype=np.uint64))
-        # The network permutes a power of four. Following its cycles back into range keeps it a bijection.
+        # The network permutes the next square number. Following its cycles back into range keeps it a bijection.
         while (outside := np.flatnonzero(values >= np.uint64(self._size))).size:
             values[outside] = self._encipher(values[outside])
         return values
 
     def _encipher(self, values: np.ndarray) -> np.ndarray:
-        half, mask = np.uint64(self._half), np.uint64((1 << self._half) - 1)
-        left, right = values >> half, values & mask
+        left, right = np.divmod(values, self._side)
         for key in self._keys:
-            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-            # Adding, unlike XOR, also reaches the odd permutations.
-            left, right = right, (left + (mixed >> np.uint64(32))) & mask
-        return (left << half) | right
+            mixed = (right + key) * _ODD[0]
+            mixed ^= mixed >> _SHIFT
+            mixed *= _ODD[1]
+            left, right = right, (left + (mixed >> _SHIFT)) % self._side
+        return left * self._side + right

@@ -7,12 +7,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .checkpoint import files
 from .checkpoint.position import Position
+from .errors import CheckpointError
 from .loaders.base import Loader
 from .loaders.progress import samples_per_step
 from .loaders.saving import read_positions
@@ -30,6 +31,7 @@ _HOOKS = {
     "_load_rng_state": ("checkpoint",),
     "_save_checkpoint": ("model", "trial"),
     "_save_rng_state": ("output_dir",),
+    "get_eval_dataloader": (),
     "get_batch_samples": ("epoch_iterator", "num_batches"),
 }
 
@@ -198,6 +200,19 @@ class _Training:
         """The moment before the batches that were read but are in no optimizer step yet."""
         return self._window if self._window and self._window[0] == self._trainer.state.global_step else None
 
+    def _lasting_eval_loaders(self) -> dict[str, Loader]:
+        """Trainer keeps those with persistent workers, which draw their seed only once in a run."""
+        kept = getattr(self._trainer, "_eval_dataloaders", {})
+        return {name: loader for name, loader in kept.items() if isinstance(loader, Loader)}
+
+    def get_eval_dataloader(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        for name, loader in self._lasting_eval_loaders().items():
+            if self._saved is not None and (state := self._saved["evaluation"].pop(name, None)):
+                with suppress(CheckpointError):  # Evaluation data may change between runs.
+                    loader._adopt(loader._read_state(state), continues=False)
+        return result
+
     def save_checkpoint(self, stock: Method, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         trainer, limit = self._trainer, self._trainer.args.save_total_limit
         folder = Path(trainer._get_output_dir(trial=trial), f"{_PREFIX}{trainer.state.global_step}")
@@ -223,6 +238,8 @@ class _Training:
             "global_step": int(self._trainer.state.global_step),
             "processes": accelerator.num_processes,
             "samples": position.samples or position.step * (samples_per_step(position.layout) or 0),
+            "evaluation": (self._saved["evaluation"] if self._saved else {})
+            | {name: loader.state_dict() for name, loader in self._lasting_eval_loaders().items()},
             "window_rng": window and window[2],
             "epoch_end_is_due": position.finished and not window and not self._epoch_closed,
         }

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import platform
 from importlib import import_module
@@ -18,6 +19,7 @@ parser.add_argument("--output", type=Path, default=Path("build"))
 options = parser.parse_args()
 if unknown := set(options.groups) - set(GROUPS):
     parser.error(f"there is no group {unknown.pop()}")
+logging.getLogger("accelerate_dl_patch").setLevel(logging.WARNING)
 options.output.mkdir(exist_ok=True)
 
 report = {"machine": f"{platform.machine()}, {os.cpu_count()} cores", "versions": accelerate_dl_patch.status().versions}

@@ -118,7 +118,7 @@ def test_a_chain_of_resumes_under_any_layouts_keeps_the_order(size, name, legs, 
             if state is not None:
                 mine.load_state_dict(state)
             taken.append(
-                [samples[: mine._progress.latest.keep] for _, samples in zip(range(steps), mine, strict=False)]
+                [samples[: mine._real_rows()(len(samples))] for _, samples in zip(range(steps), mine, strict=False)]
             )
             states.append(mine.state_dict())
         for step in zip(*taken, strict=True):

@@ -55,6 +55,9 @@ PIPELINES = {
     "concatenate": lambda: datasets.concatenate_datasets([table(20), table(20, first=50)]).shuffle(
         seed=1, buffer_size=5
     ),
+    "concatenate shuffled": lambda: datasets.concatenate_datasets(
+        [generated().shuffle(seed=1, buffer_size=5), generated()]
+    ),
     "interleave": lambda: datasets.interleave_datasets([table(20), table(24, first=50)]),
     "interleave shuffled": lambda: datasets.interleave_datasets(
         [table(20).shuffle(seed=1, buffer_size=5), table(12, first=50).shuffle(seed=2, buffer_size=4)],
@@ -88,7 +91,7 @@ def test_resume(name, tmp_path, snapshot_every_batch):
     )
 
 
-@pytest.mark.parametrize("name", ["shuffle", "map, shuffle", "shuffle, pack", "interleave shuffled", "wrapped"])
+@pytest.mark.parametrize("name", ["shuffle", "map, shuffle", "shuffle, pack", "concatenate shuffled", "wrapped"])
 def test_resume_with_workers(name, tmp_path, snapshot_every_batch):
     script = Script(partial(loader_over, name, num_workers=2), 2, epochs=2)
     check_every_cut(script, tmp_path, every=2)

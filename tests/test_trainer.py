@@ -91,6 +91,7 @@ def shuffled():
 
 
 ACCUMULATE = {"gradient_accumulation_steps": 3}
+PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 CASES = {
     "map-style": (1, table, {"per_device_train_batch_size": 9}),
     "map-style, by epochs": (2, table, {"max_steps": -1, "num_train_epochs": 3, **ACCUMULATE}),

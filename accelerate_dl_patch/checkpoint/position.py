@@ -1,6 +1,6 @@
 """The position of the last batch that a loader handed out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ FORMAT_KEY = "accelerate_dl_patch_format"
 _NAMES = {
     "kind": "kind of data",
     "mode": "way of spreading batches over ranks",
-    "length": "dataset length",
     "workers": "number of workers",
     "world": "world size",
     "batch_size": "batch size",
@@ -21,6 +20,9 @@ _NAMES = {
     "shares": "number of shares",
     "rank": "rank",
 }
+_SAME_DATASET = (
+    "Resume with the dataset that it was taken on, or delete its dl_position_* files to start the data anew."
+)
 _RESIZED = ("world", "batch_size", "split_batches", "shares")
 
 
@@ -62,6 +64,13 @@ class Position:
     def is_resized(self, layout: Mapping[str, Any]) -> bool:
         return any(key in _RESIZED for key in self.differences(layout))
 
+    def check_length(self, lengths: Iterator[Any]) -> None:
+        """Raises unless the saved length is among those that the dataset can have at this position."""
+        first = next(lengths)
+        if self.layout is not None and self.layout["length"] != first and self.layout["length"] not in lengths:
+            change = f"the dataset length was {self.layout['length']} and is {first}"
+            raise CheckpointError(f"The checkpoint does not fit this loader: {change}. {_SAME_DATASET}")
+
     def fitted(self, layout: Mapping[str, Any]) -> "Position":
         """This position for a loader with `layout`. Raises unless that loader can go on without loss."""
         if self.layout is None:
@@ -79,7 +88,7 @@ class Position:
 
 
 def _may_differ(key: str, saved: Mapping[str, Any], now: Mapping[str, Any], mid_epoch: bool) -> bool:
-    if key in ("kind", "length"):
+    if key == "kind":
         return False
     if not mid_epoch and now["kind"] in ("indexed", "stream"):
         return True
@@ -93,8 +102,8 @@ def _may_differ(key: str, saved: Mapping[str, Any], now: Mapping[str, Any], mid_
 
 
 def _remedy(key: str) -> str:
-    if key in ("kind", "length"):
-        return "Resume with the dataset that it was taken on, or delete its dl_position_* files to start the data anew."
+    if key == "kind":
+        return _SAME_DATASET
     if key == "workers":
         return "Each worker reads its own part of a stream, so resume with the same num_workers."
     if key == "rank":

@@ -8,12 +8,13 @@ from typing import Any
 from accelerate.state import GradientState
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..batches import to_device
+from ..batches import guess_rows, to_device
 from ..checkpoint import stock
 from ..checkpoint.position import FORMAT_KEY, Position
 from ..errors import CheckpointError
 from ..ranks.feed import Feed
 from ..ranks.lookahead import Lookahead
+from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources import epochs
 from ..sources.base import Source
@@ -24,7 +25,7 @@ from ..sources.stream import StreamSource
 from .epoch import Epoch, Plan
 from .progress import Progress, samples_per_step
 
-_FORWARDED = frozenset({"collate_fn", "generator", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
+_FORWARDED = frozenset({"collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
 
 
 class StandsInForStock(type):
@@ -82,9 +83,7 @@ class Loader(metaclass=StandsInForStock):
     def __iter__(self) -> Iterator[Any]:
         progress, source = self._progress, self._source
         first_step = self._first_step if self._first_step is not None else self.skip_batches or None
-        if progress.leaves_nothing(first_step):
-            assert progress.loaded is not None
-            progress.iteration = progress.loaded.next_epoch
+        if progress.take_empty_rest(first_step):
             return
         plan = progress.plan(first_step, self._layout, source.continues)
         previous = progress.latest
@@ -92,7 +91,7 @@ class Loader(metaclass=StandsInForStock):
         feed = self._feed(previous.feed.lookahead if previous and goes_on else Lookahead(), plan)
         if plan.saved is None:
             self._synchronize()
-        self.set_epoch(progress.iteration)
+        self._announce_epoch(progress.iteration, asked=False)
         epoch = Epoch(progress.iteration, source, feed, plan)
         progress.open.append(epoch)
         self.begin()
@@ -103,20 +102,18 @@ class Loader(metaclass=StandsInForStock):
                 step = epoch.rerun_step() if epoch.step < epoch.rerun_until else feed.step()
                 if step is None:
                     epoch.finished = epoch.step > 0
-                    progress.latest = epoch if epoch.finished else progress.latest
+                    progress.advance(epoch)
                     break
                 batch = step.batch if device is None else to_device(step.batch, device, non_blocking)
                 epoch.step, epoch.keep, epoch.finished = epoch.step + 1, step.keep, step.last
-                progress.latest = epoch
+                progress.advance(epoch)
                 if step.last:
-                    self.end_of_dataloader = True
+                    self.end_of_dataloader, epoch.last_rows = True, guess_rows(batch)
                     self.remainder = self.remainder if step.remainder is None else step.remainder
                 yield batch
         finally:
             if epoch.finished or not source.continues:
                 feed.lookahead.close()
-            if epoch.finished and progress.iteration == epoch.number and progress.latest is not None:
-                progress.iteration += 1
             progress.close(epoch)
             if progress.open and progress.latest is progress.open[-1]:
                 self.end_of_dataloader = progress.latest.finished
@@ -139,10 +136,13 @@ class Loader(metaclass=StandsInForStock):
 
     def set_epoch(self, epoch: int) -> None:
         self._progress.iteration = epoch
+        self._announce_epoch(epoch, asked=True)
+
+    def _announce_epoch(self, epoch: int, asked: bool) -> None:
         if isinstance(self._source, NativeSource):
             self._source.set_epoch(epoch)
         else:
-            epochs.set_epoch(self.base_dataloader, epoch)
+            epochs.set_epoch(self.base_dataloader, epoch, asked)
 
     @property
     def iteration(self) -> int:
@@ -162,6 +162,15 @@ class Loader(metaclass=StandsInForStock):
             return max(whole - (loaded.samples // per_step if per_step else self._first_step), 0)
         return max(whole - (self._first_step or 0), 0)
 
+    def _real_rows(self) -> RealRows:
+        epoch = self._progress.latest
+        assert epoch is not None
+        if epoch.last_rows is None:
+            return RealRows(epoch.keep)
+        layout = self._layout
+        usual = (samples_per_step(layout) or 0) // layout["world"]
+        return RealRows(epoch.keep, (usual, epoch.last_rows) if epoch.last_rows < usual else None)
+
     # The position.
 
     @property
@@ -172,13 +181,11 @@ class Loader(metaclass=StandsInForStock):
 
     def _mark(self) -> Callable[[], Position]:
         """The position as of now, worked out only when the result is called."""
-        progress, epoch = self._progress, self._progress.latest
-        if epoch is None and (loaded := progress.loaded) is not None:
+        progress = self._progress
+        if progress.latest is None and (loaded := progress.loaded) is not None:
             return lambda: loaded
-        # A loop that was broken off inside another loader's loop, as a short evaluation is, will start over.
-        abandoned = not progress.open and self.gradient_state.in_dataloader and not self._source.continues
-        current = epoch is not None and progress.iteration in (epoch.number, epoch.number + epoch.finished)
-        if epoch is None or not (current or self._source.continues) or (abandoned and not epoch.finished):
+        epoch = progress.resumable_pass(self._source.continues, self.gradient_state.in_dataloader and not progress.open)
+        if epoch is None:
             fresh = Position(progress.iteration, layout=self._layout, carry=self._source.carry())
             return lambda: fresh
         fields = epoch.mark()
@@ -198,13 +205,27 @@ class Loader(metaclass=StandsInForStock):
 
     def _read_state(self, state: Mapping[str, Any]) -> Position:
         if isinstance(state, Mapping) and FORMAT_KEY in state:
-            return Position.from_dict(state).fitted(self._layout)
+            return self._fit(Position.from_dict(state))
         if isinstance(state, Mapping) and stock.is_stock_state(state):
             spread = self._spread()
             whole_batches = spread["mode"] == "dispatched" and not spread["split_batches"]
             return stock.position_of(state, self.iteration, spread["world"] if whole_batches else 1)
         found = f"a dict with the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
+
+    def _fit(self, position: Position) -> Position:
+        fitted = position.fitted(self._layout)
+        position.check_length(self._lengths(position.epoch))
+        return fitted
+
+    def _lengths(self, epoch: int) -> Iterator[Any]:
+        """The dataset's length now, and as `set_epoch` may make it for `epoch` or the one before."""
+        yield self._layout["length"]
+        for each in (epoch, max(epoch - 1, 0)):
+            self._announce_epoch(each, asked=True)
+            length = self._layout["length"]
+            self._announce_epoch(self.iteration, asked=True)
+            yield length
 
     def _adopt(self, position: Position, continues: bool) -> None:
         if position.carry is not None:

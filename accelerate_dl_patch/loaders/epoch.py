@@ -27,7 +27,9 @@ class Plan:
 class Epoch:
     def __init__(self, number: int, source: Source, feed: Feed, plan: Plan) -> None:
         self.number, self.step, self.finished = number, plan.first_step, False
-        self.keep: int | None = None
+        self.keep: float | None = None
+        self.last_rows: int | None = None
+        self.closed = False
         self.feed, self._source, self._plan = feed, source, plan
         self._saved = plan.saved.under_way if plan.saved else None
         self._rng = self._saved["rng"] if self._saved else rng.capture()
@@ -47,6 +49,8 @@ class Epoch:
             elif saved and plan.seek:
                 ahead.fill(max(saved["ahead"], 1) if plan.exact else 1)
                 self._compare(saved["next_batch"] if plan.exact else None)
+        if plan.seek and ahead.cursor is not None:
+            ahead.cursor.caught_up()
         if (plan.first_step or plan.seek) and ahead.error is None:
             self._announce()
         feed.ready()
@@ -84,7 +88,7 @@ class Epoch:
 
     def mark(self) -> Callable[[], dict[str, Any]]:
         """Remember this moment cheaply. The result gives the fields of its `Position`, now or a few steps later."""
-        step, finished, ahead = self.step, self.finished, self.feed.lookahead
+        step, finished, closed, ahead = self.step, self.finished, self.closed, self.feed.lookahead
         cursor, mark = ahead.cursor, ahead.cursor and ahead.mark
         held = len(ahead.items) + (ahead.dry and ahead.error is None)  # finding the end is a read too
         upcoming = ahead.items[0] if ahead.items else None
@@ -94,6 +98,7 @@ class Epoch:
             untouched = upcoming is not None and ahead.items and ahead.items[0] is upcoming
             under_way = {
                 "rng": self._rng,
+                "closed": closed,
                 "start": cursor and cursor.start,
                 "place": place,
                 "ahead": held,

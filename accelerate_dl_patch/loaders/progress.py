@@ -1,11 +1,16 @@
 """Where a loader is. The loaders that `skip_first_batches` returns share this with their original."""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 from ..checkpoint.position import Position
 from ..messages import warn_once
 from .epoch import Epoch, Plan
+
+_everyones: "WeakSet[Progress]" = WeakSet()
+_clock = count()
 
 
 class Progress:
@@ -15,6 +20,8 @@ class Progress:
         self.continues = False  # whether plain iteration starts at `loaded`, which is otherwise a bookmark
         self.open: list[Epoch] = []
         self.latest: Epoch | None = None  # the pass that last handed out a batch
+        self._made_at = self._closed_at = next(_clock)
+        _everyones.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Progress, (self.iteration,), {"loaded": self.loaded, "continues": self.continues}
@@ -22,19 +29,51 @@ class Progress:
     def load(self, position: Position, continues: bool) -> None:
         self.loaded, self.continues, self.latest = position, continues, None
         self.iteration = position.next_epoch
+        self.open = []  # A loop that rolls back from the inside has no more say.
 
-    def leaves_nothing(self, first_step: int | None) -> bool:
+    def take_empty_rest(self, first_step: int | None) -> bool:
         """Whether a script that saved on an epoch's last batch is now asking for the rest of that epoch."""
         loaded = self.loaded
         if loaded is None or not loaded.finished:
             return False
+        if first_step is None and loaded.under_way and loaded.under_way["closed"]:
+            self.loaded = None  # That loop was over, so this is a new one, whatever its number.
+            return False
         if self.iteration == loaded.epoch:
-            return self.continues if first_step is None else first_step >= loaded.step
-        return self.iteration == loaded.next_epoch and first_step == loaded.step > 0
+            empty = self.continues if first_step is None else first_step >= loaded.step
+        else:
+            empty = self.iteration == loaded.next_epoch and first_step == loaded.step > 0
+        if empty:
+            self.iteration, self.continues = loaded.next_epoch, False
+        return empty
+
+    def resumable_pass(self, endless: bool, inside_a_loop: bool) -> Epoch | None:
+        """The pass that a checkpoint should describe; None if the next one will start from the top."""
+        epoch = self.latest
+        if epoch is None or endless or epoch in self.open:
+            return epoch
+        if epoch.finished or self.iteration != epoch.number:
+            return epoch if self.iteration in (epoch.number, epoch.number + epoch.finished) else None
+        # A loop that was left early is training that was stopped in order to save, or a capped evaluation.
+        if inside_a_loop:
+            return None
+        if any(self._follows_epoch_of(other) for other in _everyones):
+            warn_once(
+                "A loop that was left by break after an earlier-prepared loader's whole epoch counts as evaluation, "
+                "and starts over after a resume. To keep its position, save before the break."
+            )
+            return None
+        return epoch
+
+    def _follows_epoch_of(self, other: "Progress") -> bool:
+        mine, theirs = self.latest, other.latest
+        if mine is None or theirs is None or not theirs.finished or theirs.step < mine.step:
+            return False
+        return other._made_at < self._made_at < other._closed_at < self._closed_at
 
     def plan(self, first_step: int | None, layout: dict[str, Any], endless: bool) -> Plan:
         """How to reach `first_step`; None asks for plain iteration. An `endless` source ignores epochs."""
-        loaded, continues, self.continues = self.loaded, self.continues, False
+        loaded, continues = self.loaded, self.continues
         if loaded is not None and loaded.layout is None:  # Stock does not store the epoch.
             self.loaded, loaded = None, replace(loaded, epoch=self.iteration)
         if loaded is not None and loaded.epoch != self.iteration:
@@ -58,10 +97,23 @@ class Progress:
             return Plan(first_step, loaded, seek=True, advance=first_step - loaded.step, exact=exact)
         return Plan(first_step, loaded, advance=first_step, exact=exact)
 
+    def advance(self, epoch: Epoch) -> None:
+        if epoch.step and epoch in self.open:
+            self.latest = epoch
+
     def close(self, epoch: Epoch) -> None:
+        epoch.closed = True
+        if epoch not in self.open:
+            return
         self.open.remove(epoch)
-        if self.latest is epoch and self.open and self.open[-1].number == epoch.number:  # a look from inside that one
-            self.latest = self.open[-1]
+        self._closed_at = next(_clock)
+        if epoch.finished and self.iteration == epoch.number:
+            self.iteration += 1
+        # Back to the loop around this one, unless that is only an iterator left over from a look at one batch.
+        if self.latest is epoch and self.open and (self.open[-1].step > 1 or epoch.step <= 1):
+            outer = self.open[-1]
+            self.latest = outer if not outer.finished or outer.number == epoch.number else epoch
+        # A look at one batch leaves the position to the real loop.
         if self.loaded is not None and (epoch.finished or epoch.step > self.loaded.step + 1):
             self.loaded = None
 

@@ -26,7 +26,7 @@ def read_positions(
                 f"The checkpoint holds the positions of {len(records)} loaders, but {len(loaders)} are prepared. "
                 "They are matched in order. Prepare every loader before load_state."
             )
-        fitted = [record.position.fitted(loader._layout) for record, loader in zip(records, loaders, strict=False)]
+        fitted = [loader._fit(record.position) for record, loader in zip(records, loaders, strict=False)]
         return [*fitted, *[None] * (len(loaders) - len(records))], records
 
     (positions, records), stamps = on_all_ranks("load the checkpoint", attempt, lambda found: files.stamp(found[1]))

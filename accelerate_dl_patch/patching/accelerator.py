@@ -21,7 +21,7 @@ from ..loaders.prepare import is_foreign_loader
 from ..loaders.saving import read_positions
 from ..messages import warn_once
 from ..ranks.channel import process_count
-from ..ranks.metrics import gather_real
+from ..ranks.metrics import RealRows, gather_real
 
 Method = Callable[..., Any]
 _SERIAL = "_accelerate_dl_patch_saves"
@@ -44,15 +44,15 @@ def patched_gather_for_metrics(stock: Method) -> Method:
         ours = isinstance(loader, Loader) and loader._source.knows_padding and loader._progress.latest is not None
         if (loader is not None and not ours) or self.num_processes != process_count():
             return stock(self, *args, **kwargs)
-        keep = loader._progress.latest.keep if ours else None
+        real_rows = loader._real_rows() if ours else RealRows()
         data, as_objects = _arguments(*args, **kwargs)
         if as_objects or not all(isinstance(leaf, torch.Tensor) for _, leaf in batches.leaves(data)):
-            if keep is not None and isinstance(data, (list, tuple, np.ndarray, torch.Tensor)):
-                data = data[:keep]
+            if real_rows != RealRows() and isinstance(data, (list, tuple, np.ndarray, torch.Tensor)):
+                data = data[: real_rows(len(data))]
             return gather_object(data)
         if self.num_processes == 1:
-            return data if keep is None else batches.map_leaves(lambda t: t[:keep] if t.ndim else t, data)
-        return gather_real(data, keep, self.gather)
+            return batches.map_leaves(lambda tensor: tensor[: real_rows(len(tensor))] if tensor.ndim else tensor, data)
+        return gather_real(data, real_rows, self.gather)
 
     return gather_for_metrics
 

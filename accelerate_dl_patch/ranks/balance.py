@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import RankError
 from ..messages import inform
 from . import wire
-from .channel import Channel
+from .channel import Channel, Mail
 from .failure import Failure
 from .feed import Feed, Step
 from .lookahead import Lookahead
@@ -45,7 +45,7 @@ class Balancer(Feed):
     ):
         super().__init__(lookahead)
         self._channel, self._shard, self._drop_last, self._depth = channel, shard, drop_last, depth
-        self._length, self._tag = length, channel.meetings
+        self._length, self._mail = length, Mail(channel)
         self._serial = channel.meetings << 40
         self._pending: Callable[..., list[list[int]]] | None = None
         self._reports: list[_Report] = []
@@ -130,7 +130,7 @@ class Balancer(Feed):
         held = self._settle()
         return held is not None and not self._makes_step(held)
 
-    def _trade(self, held: list[int], deliver: bool) -> tuple[Any, int | None]:
+    def _trade(self, held: list[int], deliver: bool) -> tuple[Any, float | None]:
         me = self._peers.index(self._channel.rank)
         plan = donors(held)
         own = self.lookahead.take() if held[me] else None
@@ -143,16 +143,13 @@ class Balancer(Feed):
         if not deliver:
             return None, None
         if own is not None:
-            self._channel.send([(rank, self._packed(gift)) for rank, gift in gifts], self._tag)
+            self._mail.send((rank, self._packed(gift)) for rank, gift in gifts)
             return own.batch, own.keep
-        gift = self._channel.receive(self._peers[plan[me][0]], self._tag)
-        if isinstance(gift, Failure):
-            gift.reraise()
-        return gift
+        return self._mail.receive(self._peers[plan[me][0]])
 
     def _packed(self, gift: Any) -> Any:
         try:
-            return wire.pack(gift)
+            return wire.Parcel(gift)
         except Exception as error:
             self.lookahead.error = error
-            return wire.pack(Failure(error, self._channel.rank))
+            return wire.Parcel(Failure(error, self._channel.rank))

@@ -4,11 +4,13 @@ It is a gloo group, whatever the default group is: batches are on the CPU anyway
 the model's collectives, and a wait for a replay can be endless without loosening the job's own timeout.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -88,32 +90,23 @@ class Channel:
                 f"than {self.patience.total_seconds():g} s. {_ADVICE} ({error})"
             ) from error
 
-    def send(self, parcels: Sequence[tuple[int, list[torch.Tensor]]], tag: int) -> None:
-        """Send each rank its messages from `wire.pack`."""
-        with self._waiting_for("a rank that it sends batches to"):
-            sent = [dist.isend(part, rank, self._group, tag) for rank, parts in parcels for part in parts]
-            for work in sent:
-                work.wait(self.patience)  # type: ignore[union-attr]
-
-    def receive(self, rank: int, tag: int, bounded: bool = True) -> Any:
-        def into(tensors: list[torch.Tensor]) -> None:
-            with self._waiting_for(f"rank {rank}"):
-                for tensor in tensors:
-                    work: Any = dist.irecv(tensor, rank, self._group, tag)
-                    work.wait(self.patience if bounded else _FOREVER)
-
-        return wire.unpack(into)
+    def transfer(self, start: Any, messages: list[tuple[int, torch.Tensor]], tag: int, bounded: bool = True) -> None:
+        """Run `dist.isend` or `dist.irecv` for each (rank, tensor), and wait for all."""
+        with self._waiting_for(f"rank {messages[0][0]}" if start is dist.irecv else "a rank that it sends batches to"):
+            for work in [start(tensor, rank, self._group, tag) for rank, tensor in messages]:
+                work.wait(self.patience if bounded else _FOREVER)
 
     def poll(self, numbers: Sequence[int]) -> Callable[..., list[list[int]]]:
         """Offer some numbers without waiting. The result waits for every rank's and returns them."""
-        table = torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        rows = np.zeros((self.size, len(numbers)), np.int64)
+        rows[self.rank] = numbers
         with self._waiting_for("another rank"):
-            work = dist.all_gather(list(table), torch.tensor(numbers, device="cpu"), self._group, async_op=True)
+            work = self._group.allreduce([torch.from_numpy(rows)])
 
         def result(bounded: bool = True) -> list[list[int]]:
             with self._waiting_for("another rank"):
                 work.wait(self.patience if bounded else _FOREVER)
-            return table.tolist()
+            return rows.tolist()
 
         return result
 
@@ -131,6 +124,25 @@ class Channel:
             raise error
         for failure in filter(None, failures):
             failure.reraise()
+
+
+class Mail:
+    """The batches that ranks send each other in one pass. Its own tag keeps it apart from a nested loop's."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._tag = channel, channel.meetings
+        self._outgoing: dict[int, wire.Line] = defaultdict(wire.Line)
+        self._incoming: dict[int, wire.Line] = defaultdict(wire.Line)
+
+    def send(self, parcels: Iterable[tuple[int, wire.Parcel]]) -> None:
+        messages = [(rank, part) for rank, parcel in parcels for part in self._outgoing[rank].messages(parcel)]
+        self._channel.transfer(dist.isend, messages, self._tag)
+
+    def receive(self, rank: int, bounded: bool = True) -> Any:
+        """What `rank` sent. If that is a `Failure`, it is raised."""
+        transfer = self._channel.transfer
+        value = self._incoming[rank].read(lambda tensor: transfer(dist.irecv, [(rank, tensor)], self._tag, bounded))
+        return value.reraise() if isinstance(value, Failure) else value
 
 
 def on_all_ranks(purpose: str, attempt: Callable[[], T], summary: Callable[[T], Any]) -> tuple[T, list[Any]]:

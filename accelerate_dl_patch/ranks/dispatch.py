@@ -5,7 +5,7 @@ from typing import Any
 from ..checkpoint.encoding import is_loadable
 from ..sources.base import Item
 from . import wire
-from .channel import Channel
+from .channel import Channel, Mail
 from .failure import Failure
 from .feed import Feed, Step
 from .lookahead import Lookahead
@@ -25,8 +25,9 @@ class Sender(Feed):
         regrouper: Regrouper,
     ) -> None:
         super().__init__(lookahead)
-        self._channel, self._replicas, self._regrouper = channel, replicas, regrouper
-        self._tag, self._others = (channel.meetings, range(1, channel.size)) if channel else (0, range(0))
+        self._replicas, self._regrouper = replicas, regrouper
+        self._mail = Mail(channel) if channel else None
+        self._others = range(1, channel.size if channel else 1)
         self.per_step, self.read_ahead = per_step, 2 * per_step
         self._fewest = per_step if drop_last else 1
 
@@ -72,9 +73,9 @@ class Sender(Feed):
             else:
                 steps = [None] * (len(self._others) + 1)
             owners = {rank // self._replicas for rank in self._others}
-            packed = {owner: wire.pack(steps[owner] and tuple(steps[owner] or ())) for owner in owners}
+            packed = {owner: wire.Parcel(steps[owner] and tuple(steps[owner] or ())) for owner in owners}
         except Exception as error:
-            self._send(dict.fromkeys(range(len(self._others) + 1), wire.pack(Failure(error, 0))))
+            self._send(dict.fromkeys(range(len(self._others) + 1), wire.Parcel(Failure(error, 0))))
             raise
         self._send(packed)
         for _ in group:
@@ -82,8 +83,8 @@ class Sender(Feed):
         return steps[0]
 
     def _send(self, packed: dict[int, Any]) -> None:
-        if self._channel is not None:
-            self._channel.send([(rank, packed[rank // self._replicas]) for rank in self._others], self._tag)
+        if self._mail is not None:
+            self._mail.send((rank, packed[rank // self._replicas]) for rank in self._others)
 
 
 class Receiver(Feed):
@@ -91,15 +92,13 @@ class Receiver(Feed):
 
     def __init__(self, lookahead: Lookahead, channel: Channel, pin: Any) -> None:
         super().__init__(lookahead)
-        self._channel, self._tag, self._pin = channel, channel.meetings, pin
+        self._mail, self._pin = Mail(channel), pin
         self._begun = False
 
     def step(self) -> Step | None:
         # Rank 0 is known to be in the loop, and may need hours to replay a stream up to the first batch.
-        message = self._channel.receive(0, self._tag, bounded=self._begun)
+        message = self._mail.receive(0, bounded=self._begun)
         self._begun = True
-        if isinstance(message, Failure):
-            message.reraise()
         if message is None:
             return None
         return Step(self._pin(message[0]) if self._pin else message[0], *message[1:])

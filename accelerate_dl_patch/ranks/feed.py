@@ -10,7 +10,7 @@ from .lookahead import Lookahead
 
 class Step(NamedTuple):
     batch: Any
-    keep: int | None  # how many of this rank's samples are no padding; None for a full, real batch
+    keep: float | None  # as in `Item`
     last: bool
     remainder: int | None = None  # real samples of all ranks, where that is known and the step is not full
 

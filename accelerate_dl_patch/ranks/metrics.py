@@ -1,19 +1,32 @@
 """Gathering a step's results when ranks hold padding, or different numbers of samples."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import batches
 
 
-def gather_real(tensors: Any, keep: int | None, gather: Callable[[Any], Any]) -> Any:
-    """Concatenate each rank's first `keep` rows, for every tensor in the structure."""
+class RealRows(NamedTuple):
+    """How many leading rows of a result belong to the current batch's real samples."""
+
+    keep: float | None = None
+    short: tuple[int, int] | None = None  # for a short last batch: the usual number of rows, and its own
+
+    def __call__(self, rows: int) -> int:
+        if self.short and rows == self.short[0]:  # as from `loss.repeat(batch_size)`
+            rows = self.short[1]
+        return rows if self.keep is None else math.ceil(round(rows * self.keep, 6))
+
+
+def gather_real(tensors: Any, real_rows: RealRows, gather: Callable[[Any], Any]) -> Any:
+    """Concatenate each rank's real rows, for every tensor in the structure."""
     found = [torch.atleast_1d(leaf) for _, leaf in batches.leaves(tensors)]
     if not found:
         return tensors
-    sizes = [[len(leaf), len(leaf) if keep is None else min(keep, len(leaf))] for leaf in found]
+    sizes = [[len(leaf), real_rows(len(leaf))] for leaf in found]
     by_leaf = iter(zip(*gather(torch.tensor([sizes], device=found[0].device)).tolist(), strict=True))
 
     def gather_leaf(leaf: torch.Tensor) -> torch.Tensor:

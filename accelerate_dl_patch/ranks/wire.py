@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from ..batches import is_dense, raw_bytes
 
-OPENER_BYTES = 512  # The first message has a fixed size; it says how much follows.
+_SLACK = 64  # bytes, for numbers and names that vary in length
 _SIZES = struct.Struct("<QQ")
 _OWN_MESSAGE_BYTES = 256 * 1024  # Below this, copying a buffer into the pickle is cheaper than another message.
 
@@ -37,36 +38,58 @@ class _Pickler(pickle.Pickler):
         )
 
 
-def pack(value: Any) -> list[torch.Tensor]:
-    """The messages that carry `value`."""
-    large: list[torch.Tensor] = []
+class Parcel:
+    """A pickled value. Packing is the step that can fail, so it is kept apart from sending."""
 
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if len(raw) >= _OWN_MESSAGE_BYTES:
-            large.append(torch.frombuffer(bytearray(raw) if raw.readonly else raw, dtype=torch.uint8))
-        return len(raw) < _OWN_MESSAGE_BYTES
+    def __init__(self, value: Any) -> None:
+        self.large: list[torch.Tensor] = []
+        stream = io.BytesIO()
+        stream.write(bytes(_SIZES.size))
+        large = self.large
 
-    stream = io.BytesIO()
-    stream.write(bytes(_SIZES.size))
-    _Pickler(stream, 5, buffer_callback=stays_inside).dump(value)
-    stream.write(struct.pack(f"<{len(large)}Q", *map(len, large)))
-    size = stream.tell()
-    stream.write(bytes(max(0, OPENER_BYTES - size)))
-    _SIZES.pack_into(stream.getbuffer(), 0, size, len(large))
-    body = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-    return [body, *large] if size <= OPENER_BYTES else [body[:OPENER_BYTES], body[OPENER_BYTES:], *large]
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _OWN_MESSAGE_BYTES:
+                large.append(torch.frombuffer(bytearray(raw) if raw.readonly else raw, dtype=torch.uint8))
+            return len(raw) < _OWN_MESSAGE_BYTES
+
+        _Pickler(stream, 5, buffer_callback=stays_inside).dump(value)
+        stream.write(struct.pack(f"<{len(large)}Q", *map(len, large)))
+        self.body = stream.getbuffer()
+        _SIZES.pack_into(self.body, 0, len(self.body), len(large))
 
 
-def unpack(receive: Any) -> Any:
-    """The value whose messages `receive(tensors)` reads into the tensors it is given."""
-    body = bytearray(OPENER_BYTES)
-    receive([torch.frombuffer(body, dtype=torch.uint8)])
-    size, count = _SIZES.unpack_from(body)
-    if size > OPENER_BYTES:
-        body = body + bytes(size - OPENER_BYTES)
-        receive([torch.frombuffer(body, dtype=torch.uint8, offset=OPENER_BYTES)])
-    sizes = struct.unpack_from(f"<{count}Q", body, size - 8 * count)
-    large = [torch.empty(each, dtype=torch.uint8, device="cpu") for each in sizes]
-    receive(large)
-    return pickle.loads(memoryview(body)[_SIZES.size :], buffers=[buffer.numpy() for buffer in large])
+class Line:
+    """One end of the traffic from one rank to another.
+
+    A receiver has to know a message's size. Both ends assume the size of the one before, so that batches of a
+    steady shape take a single message; the rest of a longer one follows in a second.
+    """
+
+    def __init__(self) -> None:
+        self._expected = _SIZES.size
+
+    def messages(self, parcel: Parcel) -> list[torch.Tensor]:
+        expected, size = self._expected, len(parcel.body)
+        self._expected = size + _SLACK
+        if size <= expected:
+            padded = bytearray(expected)
+            padded[:size] = parcel.body
+            return [torch.frombuffer(padded, dtype=torch.uint8), *parcel.large]
+        body = torch.frombuffer(parcel.body, dtype=torch.uint8)
+        return [body[:expected], body[expected:], *parcel.large]
+
+    def read(self, receive: Callable[[torch.Tensor], None]) -> Any:
+        """The next value. `receive` reads one message into the tensor that it is given."""
+        body = bytearray(self._expected)
+        receive(torch.frombuffer(body, dtype=torch.uint8))
+        size, count = _SIZES.unpack_from(body)
+        if size > self._expected:
+            body = body + bytes(size - self._expected)
+            receive(torch.frombuffer(body, dtype=torch.uint8, offset=self._expected))
+        self._expected = size + _SLACK
+        sizes = struct.unpack_from(f"<{count}Q", body, size - 8 * count)
+        large = [torch.empty(each, dtype=torch.uint8, device="cpu") for each in sizes]
+        for buffer in large:
+            receive(buffer)
+        return pickle.loads(memoryview(body)[_SIZES.size :], buffers=[buffer.numpy() for buffer in large])

@@ -1,6 +1,7 @@
 """The contract between a loader and whatever it reads."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 State = dict[str, Any]
@@ -14,10 +15,23 @@ REPLAY_ADVICE = (
 )
 
 
+def only_next(iterator: Any) -> Iterator[Any]:
+    """`islice` and `for` call `iter` again, which restarts an object that resets itself there and returns `self`."""
+    return iter(iterator.__next__, _NEVER)
+
+
+class _Never:
+    def __eq__(self, other: object) -> bool:
+        return False  # asked first, so an array is never compared
+
+
+_NEVER = _Never()
+
+
 class Item(NamedTuple):
     batch: Any
     rows: int | None  # samples in the batch, where the source knows
-    keep: int | None  # how many of them are no padding; None for a full, real batch
+    keep: float | None  # the leading fraction of them that is real; None if none is padding
     mark: Any  # the place just after this batch: cheap, and never changed
 
 
@@ -39,6 +53,9 @@ class Cursor(ABC):
     def jump(self, batches: int) -> bool:
         """Before the first `pull`: pass over batches without reading them, if that is possible."""
         return False
+
+    def caught_up(self) -> None:  # noqa: B027
+        """After a seek: the pass has read as far as the saved one had."""
 
     @abstractmethod
     def close(self) -> None:

@@ -62,7 +62,7 @@ class Dealer:
         else:
             self.order = Order(iter(samplers.own) if begun is None else begun, tape, batched=True)
         self._per_step = self._share.total if self._flat else 1 if self._split else self._share.count
-        self._head = self.order.peek(self._per_step)
+        self._head = self.order.first(self._per_step)
 
     def deal(self) -> Dealt | None:
         share, entries = self._share, self.order.take(self._per_step)

@@ -22,18 +22,22 @@ def samplers_of(node: Any) -> list[Any]:
     return list({id(sampler): sampler for sampler in found}.values())
 
 
-def set_dataset_epoch(dataset: Any, epoch: int) -> None:
+def set_dataset_epoch(dataset: Any, epoch: int, asked: bool = True, wrapped: bool = False) -> None:
+    """Unless the script has `asked`, a wrapped dataset that it has moved further on by itself is left there."""
     if isinstance(dataset, IterableDatasetShard):
         dataset.epoch = epoch
-    elif hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)  # It decides what its own children hear.
-        return
-    for child in _wrapped(dataset, ("dataset", "datasets")):
-        set_dataset_epoch(child, epoch)
+        set_dataset_epoch(dataset.dataset, epoch, asked, wrapped)
+    elif hasattr(dataset, "set_epoch"):  # It decides what its own children hear.
+        now = getattr(dataset, "epoch", None)
+        if asked or not (wrapped and isinstance(now, int) and now > epoch):
+            dataset.set_epoch(epoch)
+    else:
+        for child in _wrapped(dataset, ("dataset", "datasets")):
+            set_dataset_epoch(child, epoch, asked, wrapped=True)
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
+def set_epoch(loader: Any, epoch: int, asked: bool = True) -> None:
     for sampler in samplers_of(loader):
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-    set_dataset_epoch(loader.dataset, epoch)
+    set_dataset_epoch(loader.dataset, epoch, asked)

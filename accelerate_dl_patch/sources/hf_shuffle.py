@@ -92,8 +92,7 @@ class KeptBuffer(Stock):
     _state_dict: Any
 
     def _init_state_dict(self) -> dict[str, Any]:
-        # The source's keys stay on top, so a stock state still loads. Leaving them empty lets a worker's state
-        # pass through the unsharded pipeline, into which `datasets` loads it first.
+        # The source's keys stay on top, so a stock state still loads. They are filled in at each checkpoint.
         self._source_keys = list(self.ex_iterable._init_state_dict())
         self._key = "shuffle_buffer" + "'" * sum(key.startswith("shuffle_buffer") for key in self._source_keys)
         buffer = {"inputs": None, "random": None, "yielded": 0}

@@ -1,8 +1,11 @@
 """Recognising `datasets` streams, and mending their state. Nothing here imports `datasets` unless it is in use."""
 
 import sys
+from functools import partial
 from typing import Any
 from weakref import WeakSet
+
+from torch.utils.data import get_worker_info
 
 from ..messages import warn_once
 from ..state.drift import reachable
@@ -46,4 +49,16 @@ def make_resumable(dataset: Any) -> bool:
 
 def load_state_once(dataset: Any, state: Any) -> None:
     dataset.load_state_dict(state)
-    _holding_our_state.update(_streams_in(dataset))
+    for stream in _streams_in(dataset):
+        _holding_our_state.add(stream)
+        if get_worker_info() is not None and hasattr(stream, "_prepare_ex_iterable_for_iteration"):
+            stream._prepare_ex_iterable_for_iteration = partial(_prepare_without_state, stream)
+
+
+def _prepare_without_state(stream: Any, *args: Any, **kwargs: Any) -> Any:
+    """A worker's state fits only its shard of the pipeline, but `datasets` first loads it into the whole."""
+    state, stream._starting_state_dict = stream._starting_state_dict, None
+    try:
+        return type(stream)._prepare_ex_iterable_for_iteration(stream, *args, **kwargs)
+    finally:
+        stream._starting_state_dict = state

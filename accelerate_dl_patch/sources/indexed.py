@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,25 +23,26 @@ from .workers import Note, Task, Workers, pinner
 class _Reader:
     """Loads and collates, in a worker or in the training process."""
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader, counters: Drift) -> None:
         self.dataset: Any = loader.dataset
-        self._collate = loader.collate_fn
+        self._collate, self._counters = loader.collate_fn, counters
         self._single = isinstance(Samplers(loader).own, OneByOne)
         self._collects = loader.batch_sampler is not None
 
     def open(self, epoch: int | None, snapshot: Frozen | None) -> None:
         if epoch is not None:
-            epochs.set_dataset_epoch(self.dataset, epoch)  # A persistent worker has its own copy.
+            epochs.set_dataset_epoch(self.dataset, epoch, asked=False)  # A persistent worker has its own copy.
         self._in_worker = get_worker_info() is not None
         self._declares = declares_state(self.dataset)
         self._getitems = getattr(self.dataset, "__getitems__", None)
         self._generators = Generators((self._collate, None if self._declares else self.dataset))
-        self.has_state = self._in_worker or self._declares or bool(self._generators.slots)
+        self.has_state = self._in_worker or self._declares or bool(self._generators.slots) or self._counters.has_values
         if snapshot is not None:
             state = snapshot.thaw()
             if self._declares:
                 self.dataset.load_state_dict(state["dataset"])
             self._generators.restore(state["generators"])
+            self._counters.set_values(state["counters"])
             if self._in_worker:
                 rng.restore(state["rng"])
 
@@ -49,7 +51,8 @@ class _Reader:
             return None
         dataset = self.dataset.state_dict() if self._declares else None
         drawn = rng.capture() if self._in_worker else None
-        return Frozen({"dataset": dataset, "generators": self._generators.capture(), "rng": drawn})
+        collator = {"generators": self._generators.capture(), "counters": self._counters.values()}
+        return Frozen({"dataset": dataset, "rng": drawn, **collator})
 
     def load(self, indices: Any) -> Any:
         dataset = self.dataset
@@ -65,7 +68,11 @@ class IndexedSource(Source):
     def __init__(self, loader: DataLoader) -> None:
         self.loader = loader
         self.workers = Workers(loader)
-        self.drift = Drift((Samplers(loader).own, loader), skip=loader.dataset)
+        self.drift = Drift((Samplers(loader).own, SimpleNamespace(generator=loader.generator)), skip=loader.dataset)
+        self.counters = Drift(loader.collate_fn, limit=0, depth=0)
+        self.saved_values: dict[
+            Any, Any
+        ] = {}  # of the samplers, just before they were wound back to the start of the epoch
         self.snapshots: tuple[Frozen | None, ...] = ()  # of the readers, when they last reported
         self._inherited = False
         samplers = Samplers(loader)
@@ -112,6 +119,7 @@ class IndexedSource(Source):
             }
             unused, resumed = [], self._inherited
         else:
+            self.saved_values = self.drift.values()
             self.drift.restore(start["samplers"])
             # Accelerate gives a sampler a generator only when there are several ranks.
             unused, resumed = self.drift.generators().set_aside_unless_in(start["samplers"]["generators"]), True
@@ -153,7 +161,9 @@ class IndexedSource(Source):
     def inherit(self, carry: State, exact: bool) -> None:
         self.drift.restore(carry["samplers"])
         self.workers.reset(carry["seeding"] if exact else None)
-        self.snapshots, self._inherited = carry["readers"] if exact else (), True
+        self.snapshots, self._inherited = carry["readers"] if exact else (), self.loader.num_workers > 0
+        if self.snapshots and not self._inherited:  # now, so that what the script sets next is not overwritten
+            _Reader(self.loader, self.counters).open(None, self.snapshots[0])
 
 
 class _IndexedCursor(Cursor):
@@ -172,7 +182,7 @@ class _IndexedCursor(Cursor):
     ) -> None:
         self.start, self._source, self._dealer = start, source, dealer
         self._order_tape, self._read_tape = order_tape, read_tape
-        self._reader, self._pin = _Reader(source.loader), pinner(source.loader)
+        self._reader, self._pin = _Reader(source.loader, source.counters), pinner(source.loader)
         self._workers = source.loader.num_workers
         blank = (None,) * max(self._workers, 1)
         source.snapshots = restored or start["readers"] or blank
@@ -197,13 +207,13 @@ class _IndexedCursor(Cursor):
             mark = (order.samples, order.checksum, snapshots, 0)
             yield self._item(self._pin(batch) if self._pin else batch, len(indices), keep, mark)
 
-    def _item(self, batch: Any, rows: int, keep: int | None, mark: Any) -> Item:
+    def _item(self, batch: Any, rows: int, keep: float | None, mark: Any) -> Item:
         # Without batching, one index may stand for any number of rows.
-        return Item(batch, None, None if keep else keep, mark) if self._unit else Item(batch, rows, keep, mark)
+        return Item(batch, None if self._unit else rows, keep, mark)
 
     def _from_workers(self, epoch: int, restored: tuple[Frozen | None, ...], turn: int) -> Generator[Item, None, None]:
         source, order = self._source, self._dealer.order
-        underway: deque[tuple[int, int | None, int, int]] = deque()
+        underway: deque[tuple[int, float | None, int, int]] = deque()
 
         def tasks() -> Generator[Task, None, None]:
             yield from (("open", epoch, snapshot) for snapshot in restored)
@@ -229,6 +239,9 @@ class _IndexedCursor(Cursor):
             "order_tape": self._order_tape.since(0),
             "read_tape": self._read_tape.since(samples + 1),
         }
+
+    def caught_up(self) -> None:
+        self._source.drift.redo_outside_changes(self.start["samplers"]["values"], self._source.saved_values)
 
     def jump(self, batches: int) -> bool:
         self._dealer.jump(batches)

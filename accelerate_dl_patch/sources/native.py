@@ -10,7 +10,7 @@ from ..state import rng
 from ..state.drift import Drift
 from ..state.frozen import Frozen
 from . import epochs
-from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State
+from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State, only_next
 from .libraries import LoaderAdapter
 
 
@@ -103,10 +103,10 @@ class _NativeCursor(Cursor):
         every = adapter.snapshot_every if source.seekable else None
         first = count = anchored
         if self._launch is None:
-            batches = iter(adapter.loader)
+            batches = only_next(iter(adapter.loader))
         else:
             with rng.Rerun(self._launch).active():
-                batches = iter(adapter.loader)
+                batches = only_next(iter(adapter.loader))
                 batches = chain(list(islice(batches, 1)), batches)
         if self.replays:
             warn_once(REPLAY_ADVICE)

@@ -1,7 +1,7 @@
 """One epoch's order of indices, and the quickest way to a place in it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from ..sampler import FeistelSampler, Permutation
 from ..state import rng
+from .base import only_next
 
 _BLOCK = 1024  # indices turned into Python ints at a time
 
@@ -21,7 +22,7 @@ class Order:
     """Entries read from a sampler's iterator: indices, or with `batched` whole batches of them."""
 
     def __init__(self, entries: Iterator[Any], tape: rng.Tape, batched: bool = False) -> None:
-        self._entries, self._tape, self._batched = entries, tape, batched
+        self._entries, self._tape, self._batched = only_next(entries), tape, batched
         self._ahead: deque[Any] = deque()
         self._read = 0
         self.samples = 0
@@ -33,6 +34,10 @@ class Order:
             self._read += len(entries)
             self._ahead.extend(entries)
         return list(islice(self._ahead, count))
+
+    def first(self, count: int) -> Sequence[Any]:
+        """Before anything is taken: the entries that pad the epoch's last step."""
+        return self.peek(count)
 
     def _next(self, count: int) -> list[Any]:
         # Some batch samplers refill one list.
@@ -66,6 +71,22 @@ class Order:
                 self._count(batch[:cut])
 
 
+class _Head(Sequence[int]):
+    """Worked out only if the epoch gets to its last step."""
+
+    def __init__(self, indices: Any, count: int) -> None:
+        self._indices, self._count = indices, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: Any) -> Any:
+        return list(self)[place]
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._indices[0 : self._count])
+
+
 class ArrayOrder(Order):
     """An order with random access. `at_end` does what the sampler does once it is exhausted."""
 
@@ -81,6 +102,9 @@ class ArrayOrder(Order):
             self._block = list(block) if isinstance(block, range) else block.tolist()
             self._block_start, first = self.samples, 0
         return self._block[first : first + count]
+
+    def first(self, count: int) -> Sequence[Any]:
+        return _Head(self._indices, min(count, len(self._indices)))
 
     def take(self, count: int) -> list[Any]:
         indices = self.peek(count)

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-Dealt = tuple[Any, int | None]  # a rank's samples, and how many of them are real (None: a full batch)
+Dealt = tuple[Any, float | None]  # a rank's samples, and the fraction that is real if some are padding
+
+
+def real_part(real: int, size: int) -> float | None:
+    return None if real >= size else max(real, 0) / size
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,11 @@ class Share:
         if self.drop_last or not len(samples if self.pad else real):
             return None
         if not self.pad:
-            return real, len(real)
+            return real, None
         padded = [*samples, *islice(cycle(head), self.total - len(samples))]
-        return padded[first : first + self.size], len(real)
+        return padded[first : first + self.size], real_part(len(real), self.size)
 
-    def of_batches(self, group: list[Any], head: list[Any], last: bool) -> Dealt | None:
+    def of_batches(self, group: list[Any], head: Sequence[Any], last: bool) -> Dealt | None:
         """The same for `count` ready-made batches. A `size` of 0 means that their sizes vary."""
         short = len(group) < self.count or (last and len(group[-1]) < self.size)
         if short and self.drop_last:
@@ -63,4 +67,4 @@ class InterleavedShare(Share):
         mine = even[self.index :: self.count]
         if not mine or (self.drop_last and len(mine) < self.size):
             return None
-        return mine, min(len(mine), len(samples[self.index :: self.count]))
+        return mine, real_part(len(samples[self.index :: self.count]), len(mine))

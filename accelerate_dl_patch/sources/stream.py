@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, repeat
+from types import SimpleNamespace
 from typing import Any
 
 from accelerate.data_loader import IterableDatasetShard
@@ -13,7 +14,7 @@ from ..checkpoint.encoding import is_loadable
 from ..messages import replaying, warn_once
 from ..state import rng
 from ..state.declared import declares_state
-from ..state.drift import Drift
+from ..state.drift import Drift, Generators
 from ..state.frozen import Frozen
 from . import datapipes, hf_streams
 from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State
@@ -36,8 +37,12 @@ class StreamSource(Source):
         if type(self.dataset) is IterableDatasetShard:  # The readers stride, so that they can also seek.
             self.stride, self.dataset = self.dataset, vars(self.dataset)["dataset"]
         keeps_own = declares_state(self.dataset) or datapipes.is_datapipe(self.dataset)
-        self._drift = None if keeps_own else Drift(self.dataset, limit=_DRIFT_LIMIT)
-        self._generator = Drift(loader, skip=loader.dataset)
+        self.drift = None if keeps_own else Drift(self.dataset, limit=_DRIFT_LIMIT)
+        self._generator = Generators(SimpleNamespace(generator=loader.generator))
+        self._counters = Drift(loader.collate_fn, limit=0, depth=0)
+        self.saved_values: dict[
+            Any, Any
+        ] = {}  # of the dataset, just before it was wound back to the start of the epoch
         self.legacies: tuple[Frozen | None, ...] = ()
         self._inherited = False
         self._local: StreamReader | None = None
@@ -47,7 +52,7 @@ class StreamSource(Source):
 
     @property
     def seekable(self) -> bool:
-        return self._drift is None and not datapipes.is_datapipe(self.dataset)
+        return self.drift is None and not datapipes.is_datapipe(self.dataset)
 
     def _share(self) -> Share:
         share = Share(self.loader.batch_size or 1, drop_last=self.loader.drop_last)
@@ -97,6 +102,7 @@ class StreamSource(Source):
             goals = [Spot(start=legacy) for legacy in legacies or [None] * readers]
         else:
             assert place is not None
+            self.saved_values = self.drift.values() if self.drift and not loader.num_workers else {}
             self.workers.reset(start["seeding"])
             self._generator.restore(start["generator"])
             goals = [Spot(*spot) if seek else Spot(start=Spot(*spot).start) for spot in place["readers"]]
@@ -106,7 +112,7 @@ class StreamSource(Source):
 
         share = self._share()
         every = max(1, _snapshot_interval(loader) // (readers * share.count))
-        reader = StreamReader(self.dataset, loader.collate_fn, share, loader.batch_size is not None, every, self._drift)
+        reader = StreamReader(loader, self.dataset, share, every, self.drift, self._counters)
         self._local = None if loader.num_workers else reader
         pipe_setup = None if start["pipe_seed"] is None else (start["pipe_seed"], *datapipes.rank_and_world())
         openings = [(epoch, pipe_setup, goal, restore) for goal in goals]
@@ -128,6 +134,9 @@ class StreamSource(Source):
         self._generator.restore(carry["generator"])
         self.workers.reset(carry["seeding"] if fits or exact else None)
         self.legacies, self._inherited, self._local = carry["readers"] if fits else (), True, None
+        if fits and not self.loader.num_workers and (legacy := carry["readers"][0]):
+            reader = StreamReader(self.loader, self.dataset, self._share(), 1, self.drift, self._counters)
+            self.legacies = (reader.take_over(legacy),)
 
 
 class _StreamCursor(Cursor):
@@ -206,6 +215,11 @@ class _StreamCursor(Cursor):
             "turn": turn,
             "tape": self._tape.since(spots[0].anchored),
         }
+
+    def caught_up(self) -> None:
+        source, start = self._source, self._reader.spot.start
+        if source.drift and source.saved_values and start:
+            source.drift.redo_outside_changes(start.thaw()["drift"]["values"], source.saved_values)
 
     def close(self) -> None:
         self._items.close()

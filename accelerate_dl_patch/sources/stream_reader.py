@@ -12,6 +12,7 @@ from ..state.declared import declares_state
 from ..state.drift import Drift, Generators
 from ..state.frozen import Frozen
 from . import datapipes, epochs, hf_streams
+from .base import only_next
 from .share import Share
 from .workers import Note
 
@@ -29,13 +30,16 @@ class Spot(NamedTuple):
 class Read(NamedTuple):
     batch: Any
     rows: int | None
-    keep: int | None
+    keep: float | None
 
 
 class StreamReader:
-    def __init__(self, dataset: Any, collate: Any, share: Share, batched: bool, every: int, drift: Drift | None):
-        self.dataset, self._collate, self._share, self._batched = dataset, collate, share, batched
-        self._every, self._drift = every, drift  # A dataset that declares its state has no use for `drift`.
+    def __init__(
+        self, loader: Any, dataset: Any, share: Share, every: int, drift: Drift | None, counters: Drift
+    ) -> None:
+        self.dataset, self._collate, self._batched = dataset, loader.collate_fn, loader.batch_size is not None
+        self._share, self._every, self._counters = share, every, counters
+        self._drift = drift  # None for a dataset that declares its state
         self._samples: Iterator[Any] | None = None
         self._epoch = 0
         self.spot, self.ended = Spot(), False
@@ -44,37 +48,43 @@ class StreamReader:
         """Begin a pass at the anchor before `goal`; `catch_up` reads the rest of the way."""
         self._in_worker = get_worker_info() is not None
         self._generators = Generators(self._collate)
-        if restore and goal.start is not None:
-            self._inherit(goal.start.thaw(), reposition=goal.anchor is None)
         start = goal.start or self.legacy()
+        if restore and goal.start is not None:
+            legacy = goal.start.thaw()
+            self._inherit(legacy, reposition=goal.anchor is None)
+            if "generators" not in legacy:  # `take_over` has seen to the rest.
+                start = Frozen(self.legacy().thaw() | legacy)
         if pipe_setup is not None:
             datapipes.configure(self.dataset, *pipe_setup)
         self._begin(epoch, goal._replace(start=start))
         self._reported = Spot()
 
     def _begin(self, epoch: int, goal: Spot) -> None:
-        epochs.set_dataset_epoch(self.dataset, epoch)
+        epochs.set_dataset_epoch(self.dataset, epoch, asked=False)
         self._trusted = hf_streams.make_resumable(self.dataset)
         anchor = goal.anchor.thaw() if goal.anchor else {}
         if "dataset" in anchor:
             hf_streams.load_state_once(self.dataset, anchor["dataset"])
-        self._samples = iter(self.dataset)
+        iterator = iter(self.dataset)
+        self._samples = only_next(iterator)
         if "iterator" in anchor:
-            self._samples.load_state_dict(anchor["iterator"])
+            iterator.load_state_dict(anchor["iterator"])
         if anchor:
             self._restore_generators(anchor)
         self._stateful = {"dataset": self.dataset} if declares_state(self.dataset) else {}
-        if self._samples is not self.dataset and declares_state(self._samples):
-            self._stateful["iterator"] = self._samples
+        if iterator is not self.dataset and declares_state(iterator):
+            self._stateful["iterator"] = iterator
         self._epoch, self._goal, self.ended = epoch, goal.samples, False
         self._until_anchor = self._every if anchor else 1
         self.spot = goal._replace(samples=goal.anchored)
 
     def _capture_generators(self) -> dict[str, Any]:
-        return {"generators": self._generators.capture(), "rng": rng.capture() if self._in_worker else None}
+        drawn = rng.capture() if self._in_worker else None
+        return {"generators": self._generators.capture(), "counters": self._counters.values(), "rng": drawn}
 
     def _restore_generators(self, state: dict[str, Any]) -> None:
         self._generators.restore(state["generators"])
+        self._counters.set_values(state["counters"])
         if self._in_worker and state["rng"]:
             rng.restore(state["rng"])
 
@@ -86,7 +96,7 @@ class StreamReader:
         return Frozen({"drift": self._drift and self._drift.capture(), "ending": ending, **self._capture_generators()})
 
     def _inherit(self, legacy: dict[str, Any], reposition: bool) -> None:
-        if self._drift and legacy["drift"]:
+        if self._drift and legacy.get("drift"):
             self._drift.restore(legacy["drift"])
         if legacy["ending"] and reposition:
             epoch, spot, ended = legacy["ending"]
@@ -95,7 +105,14 @@ class StreamReader:
                 assert self._samples is not None
                 for _ in islice(self._samples, self._goal - self.spot.samples + ended):
                     pass
-        self._restore_generators(legacy)
+        if "generators" in legacy:
+            self._restore_generators(legacy)
+
+    def take_over(self, legacy: Frozen) -> Frozen:
+        """Restore now what needs no reading, so that what the script sets next is kept. Returns the rest."""
+        self._in_worker, self._generators, state = False, Generators(self._collate), legacy.thaw()
+        self._inherit(state, reposition=False)
+        return Frozen({"ending": state["ending"]})
 
     @property
     def behind(self) -> bool:
@@ -125,7 +142,7 @@ class StreamReader:
         if dealt is not None and self._batched:
             result = Read(self._collate(dealt[0]), len(dealt[0]), dealt[1])
         elif dealt is not None:
-            result = Read(self._collate(dealt[0][0]), None, None if dealt[1] else dealt[1])
+            result = Read(self._collate(dealt[0][0]), None, dealt[1])
         position = spot.samples + len(samples)
         self._until_anchor -= 1
         if self._until_anchor <= 0 and self._stateful and self._trusted and len(samples) == share.total:

@@ -23,16 +23,37 @@ _DEPTH, _MOST_OBJECTS, _MOST_CHILDREN = 4, 500, 64
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _GLOBAL_GENERATORS = (torch.default_generator, random.getstate.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _OPAQUE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.Tensor, *_GENERATORS)
+_LEAVES = frozenset({type(None), bool, int, float, str, bytes, range})
+# What a sampler may point back to. These restore themselves, and must not be wound back with it.
+_PARTS_OF_THE_RUN = frozenset(
+    {
+        "Accelerator",
+        "AcceleratorState",
+        "PartialState",
+        "GradientState",
+        "AcceleratedScheduler",
+        "Optimizer",
+        "LRScheduler",
+    }
+    | {"Trainer", "TrainerState", "TrainerControl", "TrainingArguments", "PreTrainedModel", "DistributedDataParallel"}
+)
 _ABSENT = object()
 
 
-def reachable(root: Any, skip: Any = None) -> Iterator[tuple[str, Any]]:
+@functools.cache
+def _is_opaque(kind: type) -> bool:
+    names = {base.__name__ for base in kind.__mro__}
+    is_ours = any(base.__module__.startswith("accelerate_dl_patch.loaders") for base in kind.__mro__)
+    return issubclass(kind, _OPAQUE) or is_ours or not names.isdisjoint(_PARTS_OF_THE_RUN)
+
+
+def reachable(root: Any, skip: Any = None, most_depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
     """The objects near `root`, nearest first, each with a path that is the same in every process."""
     seen = {id(skip)}
     queue = deque([("", root, 0)])
     while queue and len(seen) < _MOST_OBJECTS:
         path, node, depth = queue.popleft()
-        if id(node) in seen or isinstance(node, _OPAQUE):
+        if type(node) in _LEAVES or id(node) in seen or _is_opaque(type(node)):  # type: ignore[arg-type]
             continue
         children: dict[Any, Any]
         if isinstance(node, (list, tuple, dict)):
@@ -51,14 +72,14 @@ def reachable(root: Any, skip: Any = None) -> Iterator[tuple[str, Any]]:
         else:
             continue
         seen.add(id(node))
-        if depth < _DEPTH and not type(node).__module__.startswith("datasets."):
+        if depth < most_depth and not type(node).__module__.startswith("datasets."):
             queue.extend((f"{path}.{name}", child, depth + 1) for name, child in children.items())
 
 
 def _is_generator_slot(name: str, value: Any) -> bool:
     if value is None:
         return name == "generator"  # filled in later by Accelerate, or by transformers' collators
-    own = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+    own = issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
     return own and not any(value is shared for shared in _GLOBAL_GENERATORS)
 
 
@@ -145,12 +166,22 @@ class Generators:
 class Drift:
     """How `root` has changed since this was made. Collections above `limit` elements count as constant."""
 
-    def __init__(self, root: Any, skip: Any = None, limit: float = float("inf")) -> None:
-        self._root, self._skip, self._limit = root, skip, limit
+    def __init__(self, root: Any, skip: Any = None, limit: float = float("inf"), depth: int = _DEPTH) -> None:
+        self._root, self._skip, self._limit, self._depth = root, skip, limit, depth
         self._baseline = {slot: _packed(value) for slot, _, value in self._attributes()}
+        self._filled = {
+            (path, name) for path, owner in self._owners() for name, v in vars(owner).items() if v is not None
+        }
+
+    @property
+    def has_values(self) -> bool:
+        return bool(self._baseline)
+
+    def _owners(self) -> Iterator[tuple[str, Any]]:
+        return reachable(self._root, self._skip, self._depth)
 
     def _attributes(self) -> Iterator[tuple[tuple[str, str], Any, Any]]:
-        for path, owner in reachable(self._root, self._skip):
+        for path, owner in self._owners():
             module = type(owner).__module__
             limit = 0 if module.startswith("torch.") else self._limit  # torch's samplers never change their lists
             if not module.startswith("datasets."):
@@ -158,27 +189,46 @@ class Drift:
                     if value is not self._skip and (value is None or _is_data(value, limit)):
                         yield (path, name), owner, value
 
+    def _opened_lazily(self, path: str, owner: Any) -> bool:
+        """Whether it has gained a file or the like. What it gained with that must not come back without it."""
+        gained = (value for name, value in vars(owner).items() if (path, name) not in self._filled)
+        return any(not (type(v) in _LEAVES or isinstance(v, _GENERATORS) or _is_data(v, self._limit)) for v in gained)
+
     def generators(self) -> Generators:
         return Generators(self._root, self._skip)
 
-    def capture(self) -> dict[str, Any]:
+    def values(self) -> dict[tuple[str, str], Any]:
         values = {}
-        for slot, _, value in self._attributes():
-            packed = _packed(value)
+        for slot, owner, value in self._attributes():
+            if value is None or (slot not in self._filled and self._opened_lazily(slot[0], owner)):
+                continue
             # A seed may have been drawn afresh by each run's constructor.
-            if packed and value is not None and (packed != self._baseline.get(slot) or "seed" in slot[1]):
+            if (packed := _packed(value)) and (packed != self._baseline.get(slot) or "seed" in slot[1]):
                 values[slot] = _unpacked(packed)
-        return {"values": values, "generators": self.generators().capture()}
+        return values
+
+    def capture(self) -> dict[str, Any]:
+        return {"values": self.values(), "generators": self.generators().capture()}
+
+    def set_values(self, values: dict[tuple[str, str], Any]) -> None:
+        owners = dict(self._owners()) if values else {}
+        for (path, name), value in values.items():
+            if path in owners and (packed := _packed(value)):
+                vars(owners[path])[name] = _unpacked(packed)
 
     def restore(self, state: dict[str, Any]) -> None:
         for slot, owner, value in list(self._attributes()):
             baseline = self._baseline.get(slot, _ABSENT)
+            if slot not in self._filled and self._opened_lazily(slot[0], owner):
+                continue
             if baseline is _ABSENT and value is not None and not isinstance(value, (list, tuple, deque, set, dict)):
                 del vars(owner)[slot[1]]
             elif isinstance(baseline, bytes) and baseline != _packed(value):
                 vars(owner)[slot[1]] = _unpacked(baseline)
-        owners = dict(reachable(self._root, self._skip))
-        for (path, name), value in state["values"].items():
-            if path in owners and (packed := _packed(value)):
-                vars(owners[path])[name] = _unpacked(packed)
+        self.set_values(state["values"])
         self.generators().restore(state["generators"])
+
+    def redo_outside_changes(self, start: dict[tuple[str, str], Any], saved: dict[tuple[str, str], Any]) -> None:
+        """After a replay from `start`: what that has not changed, the script had, as with loss-driven weights."""
+        now = self.values() if saved else {}
+        self.set_values({slot: v for slot, v in saved.items() if _packed(now.get(slot)) == _packed(start.get(slot))})
