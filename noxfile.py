@@ -21,6 +21,7 @@ LIBRARY_NEEDS = [
     *("requests", "boto3"),
 ]
 LIBRARY_TESTS = ["tests/test_libraries.py", "tests/test_integration.py"]
+MATRIX_TESTS = ["-m", "matrix and not thorough", *(f"--ignore={path}" for path in LIBRARY_TESTS)]
 PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"]
 
 nox.options.default_venv_backend = "none"  # Sessions share their cell's environment: torch is slow to install.
@@ -100,7 +101,7 @@ def libraries(session: nox.Session) -> None:
 @nox.parametrize("cell", list(CELLS), ids=list(CELLS))
 def matrix(session: nox.Session, cell: str) -> None:
     """The multi-rank tests, in each cell."""
-    Environment(session, cell).run(*PYTEST, "-m", "matrix", *(session.posargs or []))
+    Environment(session, cell).run(*PYTEST, *MATRIX_TESTS, *session.posargs)
 
 
 @nox.session
@@ -160,7 +161,7 @@ def canary(session: nox.Session) -> None:
     unpinned = dict.fromkeys(("accelerate", "torchdata", "datasets", "transformers"), "")
     environment = Environment(session, "canary", CELLS["newest"] | unpinned)
     environment.run("-m", "tests.hosts.canary", *(flag for flag in session.posargs if flag == "--accept"))
-    environment.run(*PYTEST, "-m", "matrix", *(flag for flag in session.posargs if flag != "--accept"))
+    environment.run(*PYTEST, *MATRIX_TESTS, *(flag for flag in session.posargs if flag != "--accept"))
 
 
 @nox.session

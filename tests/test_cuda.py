@@ -41,7 +41,11 @@ def gpu_collate(samples):
     ids=["pinned", "pinned, workers", "pinned stream", "drawing on the GPU", "stream drawing on the GPU"],
 )
 def test_resume_with_cuda_draws(loader, tmp_path):
-    check_every_cut(Script(loader, options=ON_GPU, describe=with_cuda_draw), tmp_path)
+    def after_the_model():
+        torch.cuda.init()  # Until then torch queues seeds, and applies them on top of a loaded state.
+        return loader()
+
+    check_every_cut(Script(after_the_model, options=ON_GPU, describe=with_cuda_draw), tmp_path)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

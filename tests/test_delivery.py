@@ -34,7 +34,7 @@ from .harness import (
 )
 
 pytestmark = pytest.mark.matrix
-worlds = pytest.mark.parametrize("world", [2, 3, 4])
+worlds = pytest.mark.parametrize("world", [2, *(pytest.param(world, marks=pytest.mark.thorough) for world in (3, 4))])
 Named = collections.namedtuple("Named", "ids label")
 
 

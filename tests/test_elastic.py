@@ -11,7 +11,6 @@ from accelerate_dl_patch import already_sharded
 from .data import Numbers, StatefulStream, Stream
 from .harness import make_accelerator, on_ranks, outcome, rank, world_size
 
-pytestmark = pytest.mark.matrix
 SIZE = 101
 
 

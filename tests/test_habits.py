@@ -9,8 +9,6 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset, Sampler
 from .data import Numbers, Stream
 from .harness import Script, alone, check_every_cut, make_accelerator, on_ranks, plain
 
-pytestmark = pytest.mark.matrix
-
 
 def straight_and_resumed(script, folder):
     """`script(save, load)` returns what it saw after its checkpoint."""

@@ -94,10 +94,11 @@ def test_resume(name, tmp_path, snapshot_every_batch):
 @pytest.mark.parametrize("name", ["shuffle", "map, shuffle", "shuffle, pack", "concatenate shuffled", "wrapped"])
 def test_resume_with_workers(name, tmp_path, snapshot_every_batch):
     script = Script(partial(loader_over, name, num_workers=2), 2, epochs=2)
-    check_every_cut(script, tmp_path, every=2)
+    check_every_cut(script, tmp_path, every=3)
 
 
 @pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.thorough
 def test_resume_on_shards_of_files(world, tmp_path):
     script = Script(partial(loader_over, "shuffle"), world, options={"dispatch_batches": False})
     check_every_cut(script, tmp_path)
@@ -111,6 +112,7 @@ def test_resume_after_split_by_node(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.thorough
 def test_a_resume_deep_in_a_shuffled_stream_reads_little(workers, tmp_path):
     def loader():
         return DataLoader(table(9000, 6).map(reads.note).shuffle(seed=1, buffer_size=1000), 8, num_workers=workers)

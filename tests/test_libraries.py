@@ -10,6 +10,7 @@ import torch
 from accelerate_dl_patch import LoaderAdapter, register_adapter
 
 from . import library_data as make
+from .docs import ROOT, run_samples
 from .harness import Script, alone, make_accelerator, messages, on_ranks, outcome, rank
 from .library_data import ids_in
 
@@ -30,8 +31,12 @@ LOADERS = {
     "nodes": lambda root, batch, workers: make.nodes(SIZE, batch, workers),
 }
 REPLAYED = {"energon, plain", "webloader", "webdataset"}
-# Mosaic's processes find each other through shared memory with fixed names.
-pytestmark = pytest.mark.xdist_group("libraries")
+# Mosaic's processes find each other through shared memory with fixed names, so its tests take turns.
+in_turn = pytest.mark.xdist_group("mosaic")
+
+
+def cases(names):
+    return [pytest.param(name, marks=in_turn if "mosaic" in name else ()) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +47,12 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _forget_killed_ranks():
+def _forget_killed_ranks(request):
     yield
     from streaming.base.util import clean_stale_shared_memory
 
-    alone(clean_stale_shared_memory, patched=False)
+    if request.node.get_closest_marker("xdist_group"):
+        alone(clean_stale_shared_memory, patched=False)
 
 
 def saver(folder, *cuts):
@@ -54,7 +60,7 @@ def saver(folder, *cuts):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", cases(LOADERS))
 def test_every_sample_once_and_an_exact_resume(name, workers, root, tmp_path):
     options = {"dispatch_batches": True} if "dispatched" in name else {}
     style = "skip" if workers else "stateful"
@@ -81,7 +87,7 @@ def test_every_sample_once_and_an_exact_resume(name, workers, root, tmp_path):
             assert ("replayed" if name in REPLAYED else "sought") in results[0][1][-1]
 
 
-@pytest.mark.parametrize("name", [name for name in LOADERS if "dispatched" not in name])
+@pytest.mark.parametrize("name", cases(name for name in LOADERS if "dispatched" not in name))
 def test_it_yields_what_it_would_natively(name, root):
     def run(prepare):
         accelerator = make_accelerator()
@@ -135,7 +141,7 @@ def test_an_endless_energon_loader_loses_nothing_between_loops(workers, root, tm
     assert on_ranks(2, run, True, 2) == [rounds[2:] for rounds in native]
 
 
-@pytest.mark.parametrize("name", ["mosaic", "litdata", "energon", "nodes"])
+@pytest.mark.parametrize("name", cases(["mosaic", "litdata", "energon", "nodes"]))
 def test_another_world_size_follows_the_library_or_is_refused(name, root, tmp_path):
     script = Script(partial(LOADERS[name], root, BATCH, 0), epochs=1, describe=ids_in)
     before = [log[:4] for log in on_ranks(2, lambda: script.run(save=saver(tmp_path, (0, 4))))]
@@ -153,7 +159,7 @@ def as_tokens(rows):
     return {"input_ids": labels, "labels": labels}
 
 
-@pytest.mark.parametrize("name", ["mosaic", "litdata"])
+@pytest.mark.parametrize("name", cases(["mosaic", "litdata"]))
 def test_trainer_resumes_their_datasets(name, root, tmp_path):
     from .test_trainer import make_trainer
 
@@ -208,3 +214,12 @@ def test_anyone_can_register_a_library(tmp_path):
     whole = on_ranks(2, run)
     assert [states for _, states in whole] == [4, 4]
     assert [log for log, _ in on_ranks(2, run, tmp_path / "(0, 70)", (0, 70))] == [log[70:] for log, _ in whole]
+
+
+@in_turn
+def test_the_recipes_in_the_docs_run(root):
+    def run():
+        loaders = run_samples(ROOT / "docs" / "libraries.md", root)[1:]
+        return [(next(iter(loader)) is not None, loader.state_dict()["step"]) for loader in loaders]
+
+    assert alone(run, patched=False) == [(True, 1)] * 6

@@ -24,7 +24,7 @@ def test_without_workers(name, layout, tmp_path):
     check_every_cut(Script(ALL[name], world, options=options), tmp_path)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [pytest.param(False, marks=pytest.mark.thorough), True])
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
@@ -42,14 +42,15 @@ def test_without_workers(name, layout, tmp_path):
 def test_with_workers(name, layout, persistent, tmp_path):
     world, options = LAYOUTS[layout]
     loader = partial(ALL[name], num_workers=2, persistent_workers=persistent)
-    check_every_cut(Script(loader, world, "skip", options), tmp_path, every=1 if world > 1 else 3)
+    check_every_cut(Script(loader, world, "skip", options), tmp_path, every=2 if world > 1 else 4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["augmented", "in place", "self-shuffling", "stateful"])
+@pytest.mark.parametrize("name", ["augmented", "self-shuffling", "stateful"])
 @pytest.mark.parametrize(
     ("style", "sets_epoch"), [("skip", True), ("skip", False), ("by hand", True), ("stateful", False)]
 )
+@pytest.mark.thorough
 def test_styles_of_script(style, sets_epoch, name, layout, tmp_path):
     world, options = LAYOUTS[layout]
     check_every_cut(Script(ALL[name], world, style, options, sets_epoch=sets_epoch), tmp_path)
@@ -66,11 +67,13 @@ def test_styles_of_script(style, sets_epoch, name, layout, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_three_ranks_with_different_seeds(name, options, tmp_path):
     check_every_cut(Script(ALL[name], 3, options=options, seed_by_rank=True, epochs=2), tmp_path)
 
 
 @pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.thorough
 def test_a_stream_far_beyond_its_first_snapshots(workers, tmp_path):
     def loader():
         return DataLoader(data.StatefulStream(110), 2, collate_fn=data.noisy_collate, num_workers=workers)

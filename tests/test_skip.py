@@ -11,7 +11,6 @@ from .data import Numbers, StatefulIteratorStream, StatefulStream, Stream, reads
 from .harness import Script, alone, make_accelerator, messages, on_ranks, outcome, plain
 from .loaders import ALL
 
-pytestmark = pytest.mark.matrix
 layouts = pytest.mark.parametrize(("world", "dispatch"), [(1, None), (2, True), (2, False)])
 
 

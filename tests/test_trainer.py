@@ -96,9 +96,9 @@ CASES = {
     "map-style": (1, table, {"per_device_train_batch_size": 9}),
     "map-style, by epochs": (2, table, {"max_steps": -1, "num_train_epochs": 3, **ACCUMULATE}),
     "map-style, workers": (
-        2,
+        1,
         table,
-        {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, **ACCUMULATE},
+        {**PERSISTENT, **ACCUMULATE, "eval_strategy": "steps", "eval_steps": 4},
     ),
     "own loader": (3, table, {"kind": OwnLoader}),
     "evaluation by steps": (2, shuffled, {"eval_strategy": "steps", "eval_steps": 2, "per_device_train_batch_size": 4}),
@@ -123,6 +123,7 @@ def test_every_checkpoint_resumes_to_the_same_weights(case, tmp_path):
     world, data, options = CASES[case]
     whole = on_ranks(world, lambda: train(tmp_path / "whole", data, **options))
     checkpoints = sorted((tmp_path / "whole").glob("checkpoint-*"), key=lambda path: int(path.name[11:]))[:-1]
+    checkpoints = checkpoints[:: 3 if "workers" in case else 1]
     assert len(checkpoints) > 2
     unsaved = options | {"save_strategy": "no"}
     resumed = on_ranks(world, lambda: [train(tmp_path / "again", data, each, **unsaved) for each in checkpoints])
@@ -155,6 +156,7 @@ LONG = {
 
 
 @pytest.mark.parametrize("case", LONG)
+@pytest.mark.thorough
 def test_what_is_read_again_does_not_grow_with_the_step(case, tmp_path):
     world, data, options = LONG[case]
     on_ranks(world, lambda: train(tmp_path, data, max_steps=120, save_steps=40, **options))

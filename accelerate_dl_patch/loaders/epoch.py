@@ -42,7 +42,7 @@ class Epoch:
         with self._rerun.active() if self._rerun else nullcontext():
             if ahead.cursor is None:
                 ahead.open(self._open)
-            if saved and plan.seek:
+            if saved:
                 feed.restore(saved["feed"])
             if plan.advance:
                 feed.skip(plan.advance, self._source.seekable)

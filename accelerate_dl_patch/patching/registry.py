@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .table import Row
 
 _installed: dict["Row", tuple[Any, Any]] = {}  # the original and its replacement
+# Our own references to the originals stay. The rest are many modules that cannot have imported Accelerate.
+_NOT_REBOUND = frozenset({"accelerate_dl_patch", "torch", "numpy", "sympy", "pandas", "pyarrow", "scipy"})
 _waiting: list[AfterImport] = []
 
 
@@ -94,7 +96,7 @@ def _rebind(pairs: dict["Row", tuple[Any, Any]]) -> None:
     for row, (_, new) in pairs.items():
         setattr(*row.owner(), new)
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and name.partition(".")[0] != __name__.partition(".")[0]:
+        if issubclass(type(module), ModuleType) and name.partition(".")[0] not in _NOT_REBOUND:
             names = object.__getattribute__(module, "__dict__")  # Lazy modules load on any ordinary access.
             names.update(
                 {key: by_identity[id(value)] for key, value in list(names.items()) if id(value) in by_identity}

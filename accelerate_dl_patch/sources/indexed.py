@@ -42,7 +42,7 @@ class _Reader:
             if self._declares:
                 self.dataset.load_state_dict(state["dataset"])
             self._generators.restore(state["generators"])
-            self._counters.set_values(state["counters"])
+            self._counters.restore_values(state["counters"])
             if self._in_worker:
                 rng.restore(state["rng"])
 

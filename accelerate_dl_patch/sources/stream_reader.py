@@ -84,7 +84,7 @@ class StreamReader:
 
     def _restore_generators(self, state: dict[str, Any]) -> None:
         self._generators.restore(state["generators"])
-        self._counters.set_values(state["counters"])
+        self._counters.restore_values(state["counters"])
         if self._in_worker and state["rng"]:
             rng.restore(state["rng"])
 

@@ -210,13 +210,13 @@ class Drift:
     def capture(self) -> dict[str, Any]:
         return {"values": self.values(), "generators": self.generators().capture()}
 
-    def set_values(self, values: dict[tuple[str, str], Any]) -> None:
+    def _set_values(self, values: dict[tuple[str, str], Any]) -> None:
         owners = dict(self._owners()) if values else {}
         for (path, name), value in values.items():
             if path in owners and (packed := _packed(value)):
                 vars(owners[path])[name] = _unpacked(packed)
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore_values(self, values: dict[tuple[str, str], Any]) -> None:
         for slot, owner, value in list(self._attributes()):
             baseline = self._baseline.get(slot, _ABSENT)
             if slot not in self._filled and self._opened_lazily(slot[0], owner):
@@ -225,10 +225,13 @@ class Drift:
                 del vars(owner)[slot[1]]
             elif isinstance(baseline, bytes) and baseline != _packed(value):
                 vars(owner)[slot[1]] = _unpacked(baseline)
-        self.set_values(state["values"])
+        self._set_values(values)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.restore_values(state["values"])
         self.generators().restore(state["generators"])
 
     def redo_outside_changes(self, start: dict[tuple[str, str], Any], saved: dict[tuple[str, str], Any]) -> None:
         """After a replay from `start`: what that has not changed, the script had, as with loss-driven weights."""
         now = self.values() if saved else {}
-        self.set_values({slot: v for slot, v in saved.items() if _packed(now.get(slot)) == _packed(start.get(slot))})
+        self._set_values({slot: v for slot, v in saved.items() if _packed(now.get(slot)) == _packed(start.get(slot))})
