@@ -11,7 +11,8 @@ import nox
 
 ROOT = Path(__file__).parent
 CELLS: dict[str, dict[str, str]] = json.loads((ROOT / "accelerate_dl_patch/patching/matrix.json").read_text())
-TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "pytest-timeout==2.4.0", "hypothesis==6.177.3", "tqdm", "packaging"]
+TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "pytest-timeout==2.4.0", "tqdm", "packaging"]
+TOOLS += ["hypothesis==6.177.3; python_version > '3.10'", "hypothesis; python_version == '3.10'"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
 # Without their own dependency lists, which pull in torchvision and another torch.
 LIBRARIES = ["megatron-energon==7.4.1", "mosaicml-streaming==0.13.0", "litdata==0.2.76", "trl==1.20.0"]

@@ -24,8 +24,12 @@ from accelerate_dl_patch.cli.ranks import run_on_ranks
 FORK = multiprocessing.get_context("fork")
 
 
+def accelerate_has(version):
+    return Version(accelerate.__version__) >= Version(version)
+
+
 def needs_accelerate(version):
-    return pytest.mark.skipif(Version(accelerate.__version__) < Version(version), reason=f"new in accelerate {version}")
+    return pytest.mark.skipif(not accelerate_has(version), reason=f"new in accelerate {version}")
 
 
 def on_ranks(world, function, *args, patched=True, timeout=90):

@@ -22,6 +22,7 @@ from accelerate_dl_patch import already_sharded, shard
 from .data import Buckets, Numbers, StatefulStream, Stream, noisy_collate, reads
 from .harness import (
     Script,
+    accelerate_has,
     alone,
     check_every_cut,
     make_accelerator,
@@ -198,6 +199,8 @@ def test_gather_for_metrics_sees_every_sample_once_under_ddp(world, dispatch):
             np.random.seed(0)
             torch.manual_seed(rank())
             if name == "batched by the stream" and dispatch is False:
+                continue
+            if name == "buckets" and not accelerate_has("1.16"):  # Older versions cannot shard them.
                 continue
             loader, tensors, objects = accelerator.prepare(make()), [], []
             for batch in loader:

@@ -45,6 +45,7 @@ PIPELINES = {
     "shuffle": lambda: table().shuffle(seed=1, buffer_size=7),
     "shuffle of one": lambda: generated().shuffle(seed=1, buffer_size=1),
     "shuffle of all": lambda: generated().shuffle(seed=1, buffer_size=100),
+    "map": lambda: table().map(dict),
     "map, shuffle": lambda: table().map(dict).shuffle(seed=1, buffer_size=8),
     "shuffle, pack": lambda: table(70).shuffle(seed=1, buffer_size=9).map(pack, batched=True, batch_size=6),
     "pack, shuffle": lambda: table(70).map(pack, batched=True, batch_size=6).shuffle(seed=1, buffer_size=5),

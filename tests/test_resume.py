@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from . import data
-from .harness import Script, check_every_cut, needs_accelerate
+from .harness import Script, accelerate_has, check_every_cut, needs_accelerate
 from .loaders import ALL
 
 pytestmark = pytest.mark.matrix
@@ -20,6 +20,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ALL)
 def test_without_workers(name, layout, tmp_path):
+    if (name, layout) == ("buckets", "sharded") and not accelerate_has("1.16"):
+        pytest.skip("older versions cannot shard batches of varying sizes")
     world, options = LAYOUTS[layout]
     check_every_cut(Script(ALL[name], world, options=options), tmp_path)
 

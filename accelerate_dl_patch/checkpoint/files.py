@@ -90,15 +90,17 @@ def numbered(parent: Path, prefix: str) -> list[Path]:
 
 
 def is_torn(folder: Path) -> bool:
-    return bool(unfinished(folder)) or not any(folder.iterdir())
+    """Whether a save was cut short: a rank is still marked as saving, or never began."""
+    ranks = {rank for _, rank in present(folder)}
+    if unfinished(folder) or not any(folder.iterdir()):
+        return True
+    return bool(ranks) and read(folder, 0, min(ranks)).processes > len(ranks)
 
 
 def newest_whole(folders: Sequence[Path], needs: str = "") -> Path | None:
     """The last folder that every rank finished saving, and that holds the file `needs`."""
     for folder in reversed(folders):
-        ranks = {rank for _, rank in present(folder)}
-        finished = not is_torn(folder) and (folder / needs).exists()
-        if finished and (not ranks or read(folder, 0, min(ranks)).processes <= len(ranks)):
+        if not is_torn(folder) and (folder / needs).exists():
             if folder != folders[-1]:
                 warn_once(f"{folders[-1]} was never finished, so {folder} is loaded.")
             return folder

@@ -108,15 +108,17 @@ def patched_save_state(stock: Method) -> Method:
             else Path(output_dir)
         )
         if automatic:
-            if self.is_main_process and folder.exists() and files.is_torn(folder):
-                shutil.rmtree(folder)
+            taken = folder.exists() and not files.is_torn(folder)
             self.wait_for_everyone()
-        else:
-            files.begin_save(folder, rank)
-        # Stock refuses a numbered folder that exists, and deletes old ones before the new one is written.
-        hook = self.register_save_state_pre_hook(lambda *_: files.begin_save(folder, rank))
-        with hook, _hiding_our_loaders(self), _replaced(project, "total_limit", None):
-            result = stock(self, output_dir, *args, **kwargs)
+            if taken:
+                raise ValueError(f"{folder} exists already. Set project_configuration.iteration to an unused number.")
+            if self.is_main_process:
+                shutil.rmtree(folder, ignore_errors=True)  # what a killed save left
+            self.wait_for_everyone()
+        files.begin_save(folder, rank)
+        # With automatic names, stock deletes old checkpoints before the new one is written.
+        with _hiding_our_loaders(self), _replaced(project, "automatic_checkpoint_naming", False):
+            result = stock(self, str(folder), *args, **kwargs)
         files.finish_save(folder, rank, self.num_processes, contents)
         if automatic and project.total_limit is not None:
             self.wait_for_everyone()

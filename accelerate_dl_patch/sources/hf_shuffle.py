@@ -5,7 +5,7 @@ state, and its source's state. Resuming feeds it those inputs, then the source, 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from copy import copy, deepcopy
+from copy import deepcopy
 from functools import cache
 from itertools import chain, islice
 from typing import Any
@@ -183,31 +183,5 @@ def _known_shuffle(arrow: bool) -> Shuffle | None:
     return None
 
 
-def _children(node: Any) -> list[Any]:
-    return [node.ex_iterable] if hasattr(node, "ex_iterable") else list(getattr(node, "ex_iterables", ()))
-
-
-def _has_stock_buffer(node: Any) -> bool:
-    return type(node) is Stock or any(map(_has_stock_buffer, _children(node)))
-
-
-def _converted(node: Any) -> Any:
-    node, children = copy(node), [_converted(child) for child in _children(node)]  # Datasets share their steps.
-    if hasattr(node, "ex_iterable"):
-        node.ex_iterable = children[0]
-    elif children:
-        node.ex_iterables = children
-    if type(node) is Stock:
-        node.__class__ = KeptBuffer
-    return node
-
-
-def keep_buffers(stream: Any) -> bool:
-    """Swap the stream's shuffle buffers for ours. Returns False if that would change its order."""
-    if not hasattr(stream, "_ex_iterable"):
-        return False
-    if _has_stock_buffer(stream._ex_iterable):
-        if not _known_shuffle(arrow=False) or (hasattr(Stock, "_iter_arrow") and not _known_shuffle(arrow=True)):
-            return False
-        stream._ex_iterable = _converted(stream._ex_iterable)
-    return True
+def is_supported() -> bool:
+    return bool(_known_shuffle(arrow=False) and (not hasattr(Stock, "_iter_arrow") or _known_shuffle(arrow=True)))

@@ -30,18 +30,18 @@ def node_count(dataset: Any) -> int:
 
 
 def make_resumable(dataset: Any) -> bool:
-    """Before a pass: put shuffle buffers into the streams' state. Returns whether that state can be trusted."""
+    """Before a pass: make the streams' state complete. Returns whether that state can be trusted."""
     trusted = True
     for stream in _streams_in(dataset):
-        from .hf_shuffle import keep_buffers
+        from .hf_pipeline import mend
 
         if stream in _holding_our_state:  # A loaded state would apply to every later pass of its epoch too.
             _holding_our_state.discard(stream)
             stream.load_state_dict(None)
-        if not keep_buffers(stream):
+        if not mend(stream):
             trusted = False
             warn_once(
-                "This version of datasets shuffles in a way that the patch does not know, so a resume replays the "
+                "This datasets stream keeps its state in a way that the patch does not know, so a resume replays the "
                 "stream. Install a version from the support table to resume at once."
             )
     return trusted
