@@ -9,14 +9,14 @@ from tests.harness import alone
 
 from .timing import accelerator_for, interleave, per_batch
 
-SIZE, BATCH = 12_000, 32
+SIZE, BATCH = 6_400, 32
 
 
 def _compare(build):
     with accelerator_for(True, stateful=True) as accelerator:
         native = build()
         loaders = {"native": native, "prepared": accelerator.prepare(native)}  # one loader, so one set of workers
-        return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, 15)
+        return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, 11)
 
 
 def run():

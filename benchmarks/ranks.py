@@ -43,12 +43,12 @@ def _dispatch(shape, steps):
         "stock": partial(prepared_per_batch, loader, patched=False),
         "patched": partial(prepared_per_batch, loader, patched=True),
     }
-    return interleave(contenders, 7)
+    return interleave(contenders, 5)
 
 
 def _agreement():
     def loader():
-        return already_sharded(DataLoader(Ready((8,), 150), None))
+        return already_sharded(DataLoader(Ready((8,), 100), None))
 
     step = partial(time.sleep, 0.01)  # The CPU is free, as it is while a GPU works.
     measure = partial(prepared_per_batch, loader, patched=True, pause=step)

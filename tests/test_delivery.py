@@ -78,6 +78,17 @@ def test_each_rank_gets_its_batches_untouched(world):
         assert mine[: len(wanted[index::world])] == wanted[index::world]
 
 
+def test_large_batches_that_are_kept_are_not_overwritten():
+    def run():
+        loader = DataLoader(
+            Stream(24), 1, collate_fn=lambda ids: (torch.full((70_000,), ids[0]), np.full(70_000, ids[0]))
+        )
+        kept = [batch[step % 2][5:] for step, batch in enumerate(make_accelerator().prepare(loader)) if step % 3]
+        return [int(part.max()) for part in kept]
+
+    assert on_ranks(2, run)[1] == [2 * step + 1 for step in range(12) if step % 3]
+
+
 def test_a_batch_encoding_keeps_its_type():
     kind = pytest.importorskip("transformers").BatchEncoding
 

@@ -207,9 +207,7 @@ class Loader(metaclass=StandsInForStock):
         if isinstance(state, Mapping) and FORMAT_KEY in state:
             return self._fit(Position.from_dict(state))
         if isinstance(state, Mapping) and stock.is_stock_state(state):
-            spread = self._spread()
-            whole_batches = spread["mode"] == "dispatched" and not spread["split_batches"]
-            return stock.position_of(state, self.iteration, spread["world"] if whole_batches else 1)
+            return stock.position_of(state, self.iteration, self._spread())
         found = f"a dict with the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
 

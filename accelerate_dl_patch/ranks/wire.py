@@ -3,7 +3,8 @@
 import io
 import pickle
 import struct
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from ..batches import is_dense, raw_bytes
 
+_MOST_LOANS = 16
 _SLACK = 64  # bytes, for numbers and names that vary in length
 _SIZES = struct.Struct("<QQ")
 _OWN_MESSAGE_BYTES = 256 * 1024  # Below this, copying a buffer into the pickle is cheaper than another message.
@@ -68,6 +70,22 @@ class Line:
 
     def __init__(self) -> None:
         self._expected = _SIZES.size
+        self._lent: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+
+    def _buffers(self, sizes: Sequence[int]) -> list[np.ndarray]:
+        """Memory of earlier batches that nobody holds any more, if it fits: fresh pages cost more than the transfer."""
+        free = [memory for memory, borrower in self._lent if borrower() is None]
+        self._lent = [loan for loan in self._lent if loan[1]() is not None][-_MOST_LOANS:]
+        buffers = []
+        for size in sizes:
+            fitting = next((place for place, memory in enumerate(free) if len(memory) == size), None)
+            memory = (
+                torch.empty(size, dtype=torch.uint8, device="cpu").numpy() if fitting is None else free.pop(fitting)
+            )
+            # Through a memoryview, so that views of the loan keep the loan alive and not just the memory.
+            buffers.append(np.frombuffer(memory.data, np.uint8))
+            self._lent.append((memory, weakref.ref(buffers[-1])))
+        return buffers
 
     def messages(self, parcel: Parcel) -> list[torch.Tensor]:
         expected, size = self._expected, len(parcel.body)
@@ -89,7 +107,7 @@ class Line:
             receive(torch.frombuffer(body, dtype=torch.uint8, offset=self._expected))
         self._expected = size + _SLACK
         sizes = struct.unpack_from(f"<{count}Q", body, size - 8 * count)
-        large = [torch.empty(each, dtype=torch.uint8, device="cpu") for each in sizes]
+        large = self._buffers(sizes)
         for buffer in large:
-            receive(buffer)
-        return pickle.loads(memoryview(body)[_SIZES.size :], buffers=[buffer.numpy() for buffer in large])
+            receive(torch.from_numpy(buffer))
+        return pickle.loads(memoryview(body)[_SIZES.size :], buffers=large)
