@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -62,7 +63,7 @@ def map_leaves(change: Callable[..., Any], node: Any, *others: Any) -> Any:
 def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
     """Like Accelerate's `send_to_device`, but it also looks inside dataclasses."""
     if type(node) is torch.Tensor:
-        return node.to(device, non_blocking=non_blocking)
+        return node if node.device == device else node.to(device, non_blocking=non_blocking)
     if node is None or isinstance(node, (str, bytes, int, float)):
         return node
     if hasattr(node, "to"):
@@ -70,7 +71,13 @@ def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
     fields = fields_of(node)
     if fields is None:
         return node
-    return _rebuilt(node, {key: to_device(child, device, non_blocking) for key, child in fields.items()})
+    # Energon keeps hundreds of bookkeeping values per batch in fields such as `__restore_key__`.
+    is_record = dataclasses.is_dataclass(node)
+    moved = {
+        key: child if is_record and str(key).startswith("__") else to_device(child, device, non_blocking)
+        for key, child in fields.items()
+    }
+    return node if all(map(operator.is_, moved.values(), fields.values())) else _rebuilt(node, moved)
 
 
 def plain_rows(batch: Any) -> int | None:

@@ -9,7 +9,7 @@ from tests.harness import alone
 
 from .timing import accelerator_for, interleave, per_batch
 
-SIZE, BATCH = 6_400, 32
+SIZE, BATCH = 3_840, 32
 
 
 def _compare(build):
