@@ -10,6 +10,7 @@ from pathlib import Path
 
 import accelerate_dl_patch
 import tests.conftest  # noqa: F401  The same environment as the tests' ranks.
+from tests.harness import alone
 
 GROUPS = ("overhead", "ranks", "resume", "footprint", "libraries")
 
@@ -37,4 +38,6 @@ for group in options.groups or GROUPS:
                 print(f"  {name:28}{value:10.6g}")
     if group == "resume":
         module.plot(report[group], options.output / "resume.png")
+if {"resume", "libraries"} & set(report):  # Mosaic's processes were killed, and left their shared memory.
+    alone(import_module("streaming.base.util").clean_stale_shared_memory, patched=False)
 (options.output / "bench.json").write_text(json.dumps(report, indent=2))

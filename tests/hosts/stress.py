@@ -95,7 +95,7 @@ def resources():
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             others += [process.pid] if process.cmdline() == me.cmdline() and process.pid != me.pid else []
-    return {"processes": others, "descriptors": me.num_fds(), "shared memory": sorted(os.listdir("/dev/shm"))}
+    return {"processes": others, "descriptors": range(me.num_fds()), "shared memory": sorted(os.listdir("/dev/shm"))}
 
 
 def survive(name, kills, chance):
@@ -129,5 +129,8 @@ if __name__ == "__main__":
     results = [survive(name, options.kills // len(LOADERS), chance) for name in LOADERS]
     time.sleep(1)
     after = resources()
-    print("left behind:", {key: after[key] for key in after if after[key] != before[key]} or "nothing")
-    sys.exit(not all(results) or after != before)
+    left = {key: sorted(set(after[key]) - set(before[key])) for key in after}
+    print("left behind:", left)
+    # A kill between the creation and the unlinking of a multiprocessing lock leaves its name. No code can prevent it.
+    leaks = [name for names in left.values() for name in names if not str(name).startswith("sem.")]
+    sys.exit(not all(results) or bool(leaks))
