@@ -46,6 +46,14 @@ def test_the_support_table_is_the_matrix():
     assert re.findall(r"^\| `.*", (ROOT / "docs" / "versions.md").read_text(), re.MULTILINE) == wanted
 
 
+def test_the_canary_has_a_record_of_all_that_it_watches():
+    from .hosts import canary
+
+    recorded = json.loads(canary.RECORD.read_text())["code"]
+    assert list(recorded) == canary.WATCHED
+    assert "gone" not in recorded.values()
+
+
 def test_imports_run_one_way():
     uses = {}
     for path in PACKAGE.rglob("*.py"):
