@@ -1,6 +1,7 @@
 """`inspect`: what a checkpoint's position files say."""
 
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,7 @@ def inspect(checkpoint: str) -> Inspection:
     for key in files.present(folder):
         read(*key)
     if first := next(filter(None, records.values()), None):
-        for key in {(loader, rank) for loader in range(first.loaders) for rank in range(first.processes)} - set(
-            records
-        ):
+        for key in sorted(set(product(range(first.loaders), range(first.processes))) - set(records)):
             read(*key)
     try:
         files.check_finished(folder)

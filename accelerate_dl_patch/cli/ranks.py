@@ -17,10 +17,12 @@ from ..errors import RankError
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+def _reserved_port() -> socket.socket:
+    """While this is open the system gives its port to nobody else, and rank 0 may still listen there."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
 
 
 def _serve(task: Callable[[], Any], environment: dict[str, str], parent: Connection) -> None:
@@ -40,12 +42,12 @@ def _serve(task: Callable[[], Any], environment: dict[str, str], parent: Connect
 
 def run_on_ranks(task: Callable[[], Any], count: int, timeout: float, context: Any) -> list[Any]:
     """Each rank's result of `task()`. Raises `RankError` as soon as one fails, or after `timeout` seconds."""
-    port, processes, pipes = _free_port(), [], {}
+    reservation, processes, pipes = _reserved_port(), [], {}
     results: dict[int, Any] = {}
     deadline = time.monotonic() + timeout
     try:
         for rank in range(count):
-            values = map(str, (rank, rank, count, count, "127.0.0.1", port))
+            values = map(str, (rank, rank, count, count, *reservation.getsockname()))
             environment = dict(zip(_LAUNCHER_VARIABLES, values, strict=True)) if count > 1 else {}
             ours, theirs = context.Pipe(duplex=False)
             process = context.Process(target=_serve, args=(task, environment, theirs))
@@ -67,8 +69,8 @@ def run_on_ranks(task: Callable[[], Any], count: int, timeout: float, context: A
             process.kill()
         for process in processes:
             process.join()
-        for pipe in pipes:
-            pipe.close()
+        for end in (*pipes, reservation):
+            end.close()
 
 
 def _answer(pipe: Any, rank: int) -> Any:
