@@ -64,11 +64,10 @@ class Position:
     def is_resized(self, layout: Mapping[str, Any]) -> bool:
         return any(key in _RESIZED for key in self.differences(layout))
 
-    def check_length(self, lengths: Iterator[Any]) -> None:
-        """Raises unless the saved length is among those that the dataset can have at this position."""
-        first = next(lengths)
-        if self.layout is not None and self.layout["length"] != first and self.layout["length"] not in lengths:
-            change = f"the dataset length was {self.layout['length']} and is {first}"
+    def check_length(self, length: Any, others: Iterator[Any]) -> None:
+        """Raises unless the saved length is the present one, or another that the dataset can have at this position."""
+        if self.layout is not None and self.layout["length"] != length and self.layout["length"] not in others:
+            change = f"the dataset length was {self.layout['length']} and is {length}"
             raise CheckpointError(f"The checkpoint does not fit this loader: {change}. {_SAME_DATASET}")
 
     def fitted(self, layout: Mapping[str, Any]) -> "Position":

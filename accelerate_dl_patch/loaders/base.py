@@ -1,4 +1,4 @@
-"""What the sharding and the dispatching loader have in common: the loop, the position and stock's surface."""
+"""What the sharding and the dispatching loader have in common: the loop and the position."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,27 +16,17 @@ from ..ranks.feed import Feed
 from ..ranks.lookahead import Lookahead
 from ..ranks.metrics import RealRows
 from ..settings import settings
-from ..sources import epochs
 from ..sources.base import Source
 from ..sources.indexed import IndexedSource
 from ..sources.libraries import LoaderAdapter
 from ..sources.native import NativeSource
 from ..sources.stream import StreamSource
 from .epoch import Epoch, Plan
+from .facade import Facade, as_torchdata
 from .progress import Progress, samples_per_step
 
-_FORWARDED = frozenset({"collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
 
-
-class StandsInForStock(type):
-    """Loaders that were prepared before `apply()` still count as instances of the rebound names."""
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return super().__instancecheck__(instance) or type(instance) is vars(cls).get("_stock")
-
-
-class Loader(metaclass=StandsInForStock):
-    base_dataloader: Any
+class Loader(Facade):
     skip_batches: int
     _source: Source
     _first_step: int | None = None  # set by `skip_first_batches`
@@ -56,7 +46,7 @@ class Loader(metaclass=StandsInForStock):
         if isinstance(base, LoaderAdapter):
             self.base_dataloader, self._source = base.loader, NativeSource(base)
             return
-        self.base_dataloader = base = _as_torchdata(base) if self.use_stateful_dataloader else base
+        self.base_dataloader = base = as_torchdata(base) if self.use_stateful_dataloader else base
         streams = isinstance(base.dataset, IterableDataset)
         self._source = StreamSource(base, self._measures) if streams else IndexedSource(base)
 
@@ -91,7 +81,7 @@ class Loader(metaclass=StandsInForStock):
         feed = self._feed(previous.feed.lookahead if previous and goes_on else Lookahead(), plan)
         if plan.saved is None:
             self._synchronize()
-        self._announce_epoch(progress.iteration, asked=False)
+        source.set_epoch(progress.iteration, asked=False)
         epoch = Epoch(progress.iteration, source, feed, plan)
         progress.open.append(epoch)
         self.begin()
@@ -136,13 +126,7 @@ class Loader(metaclass=StandsInForStock):
 
     def set_epoch(self, epoch: int) -> None:
         self._progress.iteration = epoch
-        self._announce_epoch(epoch, asked=True)
-
-    def _announce_epoch(self, epoch: int, asked: bool) -> None:
-        if isinstance(self._source, NativeSource):
-            self._source.set_epoch(epoch)
-        else:
-            epochs.set_epoch(self.base_dataloader, epoch, asked)
+        self._source.set_epoch(epoch)
 
     @property
     def iteration(self) -> int:
@@ -195,6 +179,10 @@ class Loader(metaclass=StandsInForStock):
         """This rank's position after the last batch handed out. `torch.load(weights_only=True)` can read it back."""
         return self._mark()().to_dict()
 
+    @property
+    def dl_state_dict(self) -> dict[str, Any]:
+        return self.state_dict()
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration continue at a position from `state_dict`."""
         own_format = isinstance(state_dict, Mapping) and FORMAT_KEY in state_dict
@@ -212,17 +200,16 @@ class Loader(metaclass=StandsInForStock):
         raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
 
     def _fit(self, position: Position) -> Position:
-        fitted = position.fitted(self._layout)
-        position.check_length(self._lengths(position.epoch))
+        fitted = position.fitted(layout := self._layout)
+        position.check_length(layout["length"], self._lengths_around(position.epoch))
         return fitted
 
-    def _lengths(self, epoch: int) -> Iterator[Any]:
-        """The dataset's length now, and as `set_epoch` may make it for `epoch` or the one before."""
-        yield self._layout["length"]
+    def _lengths_around(self, epoch: int) -> Iterator[Any]:
+        """The dataset's length as `set_epoch` may make it for `epoch` or the one before."""
         for each in (epoch, max(epoch - 1, 0)):
-            self._announce_epoch(each, asked=True)
+            self._source.set_epoch(each)
             length = self._layout["length"]
-            self._announce_epoch(self.iteration, asked=True)
+            self._source.set_epoch(self.iteration)
             yield length
 
     def _adopt(self, position: Position, continues: bool) -> None:
@@ -239,40 +226,3 @@ class Loader(metaclass=StandsInForStock):
         view = object.__new__(type(self))
         vars(view).update(vars(self), _first_step=step, skip_batches=step, end_of_dataloader=False, remainder=-1)
         return view
-
-    # Looking like the DataLoader inside.
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(vars(self).get("base_dataloader", self))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "base_dataloader":
-            raise AttributeError(name)
-        return getattr(self.base_dataloader, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self.base_dataloader if name in _FORWARDED else self, name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self),), {**vars(self), "gradient_state": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, gradient_state=GradientState())
-
-    @property
-    def dl_state_dict(self) -> dict[str, Any]:
-        return self.state_dict()
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
-
-
-def _as_torchdata(loader: DataLoader) -> DataLoader:
-    """The same loader as a `StatefulDataLoader`, which scripts check for. That constructor would swap the samplers."""
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    stateful = StatefulDataLoader([])
-    vars(stateful).update(vars(loader))
-    return stateful

@@ -1,5 +1,6 @@
 """Rank 0 reads, and sends every other rank its own batch."""
 
+from itertools import islice
 from typing import Any
 
 from ..checkpoint.encoding import is_loadable
@@ -28,6 +29,7 @@ class Sender(Feed):
         self._replicas, self._regrouper = replicas, regrouper
         self._mail = Mail(channel) if channel else None
         self._others = range(1, channel.size if channel else 1)
+        self._addressed = {rank // replicas for rank in self._others}
         self.per_step, self.read_ahead = per_step, 2 * per_step
         self._fewest = per_step if drop_last else 1
 
@@ -45,8 +47,7 @@ class Sender(Feed):
         return len(self.lookahead.items) - after >= (self.per_step if self.lookahead.error else self._fewest)
 
     def _peek(self) -> list[Item]:
-        items = self.lookahead.items
-        return [items[place] for place in range(min(self.per_step, len(items)))]
+        return list(islice(self.lookahead.items, self.per_step))
 
     def discard(self) -> bool:
         if not self._has_step():
@@ -72,10 +73,9 @@ class Sender(Feed):
                 raise self.lookahead.error
             else:
                 steps = [None] * (len(self._others) + 1)
-            owners = {rank // self._replicas for rank in self._others}
-            packed = {owner: wire.Parcel(steps[owner] and tuple(steps[owner] or ())) for owner in owners}
+            packed = {owner: wire.Parcel(steps[owner] and tuple(steps[owner] or ())) for owner in self._addressed}
         except Exception as error:
-            self._send(dict.fromkeys(range(len(self._others) + 1), wire.Parcel(Failure(error, 0))))
+            self._send(dict.fromkeys(self._addressed, wire.Parcel(Failure(error, 0))))
             raise
         self._send(packed)
         for _ in group:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from . import epochs
+
 State = dict[str, Any]
 
 # How many reads before the position keep their random state, for sources that can only start over.
@@ -65,12 +67,17 @@ class Cursor(ABC):
 class Source(ABC):
     """A loader's data, from one pass to the next."""
 
+    loader: Any
     continues = False  # whether a new pass picks up where a broken-off one stopped
     knows_padding = True  # whether `Item.keep` can be trusted
 
     @property
     def seekable(self) -> bool:
         return True
+
+    def set_epoch(self, epoch: int, asked: bool = True) -> None:
+        """`asked` is false if a pass is beginning, and true if the script has called."""
+        epochs.set_epoch(self.loader, epoch, asked)
 
     @abstractmethod
     def layout(self) -> State:

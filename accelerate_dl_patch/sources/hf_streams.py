@@ -8,7 +8,7 @@ from weakref import WeakSet
 from torch.utils.data import get_worker_info
 
 from ..messages import warn_once
-from ..state.drift import reachable
+from ..state.nearby import nearby
 
 _holding_our_state: "WeakSet[Any]" = WeakSet()
 
@@ -20,7 +20,7 @@ def is_hf_stream(dataset: Any) -> bool:
 
 def _streams_in(dataset: Any) -> list[Any]:
     """The dataset itself, or those that a wrapper such as a packer reads from."""
-    return [node for _, node in reachable(dataset) if is_hf_stream(node)]
+    return [node for node in nearby(dataset).values() if is_hf_stream(node)]
 
 
 def node_count(dataset: Any) -> int:

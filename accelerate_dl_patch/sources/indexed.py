@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from ..errors import CheckpointError
 from ..state import rng
 from ..state.declared import declares_state
-from ..state.drift import Drift, Generators
+from ..state.drift import Drift, Values
+from ..state.effects import SideEffects, counters_of
 from ..state.frozen import Frozen
 from . import epochs
 from .base import TAPE_MEMORY, Cursor, Item, Source, State
@@ -32,27 +33,20 @@ class _Reader:
     def open(self, epoch: int | None, snapshot: Frozen | None) -> None:
         if epoch is not None:
             epochs.set_dataset_epoch(self.dataset, epoch, asked=False)  # A persistent worker has its own copy.
-        self._in_worker = get_worker_info() is not None
         self._declares = declares_state(self.dataset)
         self._getitems = getattr(self.dataset, "__getitems__", None)
-        self._generators = Generators((self._collate, None if self._declares else self.dataset))
-        self.has_state = self._in_worker or self._declares or bool(self._generators.slots) or self._counters.has_values
+        self._effects = SideEffects((self._collate, None if self._declares else self.dataset), self._counters)
+        self.has_state = self._declares or self._effects.exist
         if snapshot is not None:
             state = snapshot.thaw()
             if self._declares:
                 self.dataset.load_state_dict(state["dataset"])
-            self._generators.restore(state["generators"])
-            self._counters.restore_values(state["counters"])
-            if self._in_worker:
-                rng.restore(state["rng"])
+            self._effects.restore(state)
 
     def snapshot(self) -> Frozen | None:
         if not self.has_state:
             return None
-        dataset = self.dataset.state_dict() if self._declares else None
-        drawn = rng.capture() if self._in_worker else None
-        collator = {"generators": self._generators.capture(), "counters": self._counters.values()}
-        return Frozen({"dataset": dataset, "rng": drawn, **collator})
+        return Frozen({"dataset": self.dataset.state_dict() if self._declares else None, **self._effects.capture()})
 
     def load(self, indices: Any) -> Any:
         dataset = self.dataset
@@ -69,10 +63,8 @@ class IndexedSource(Source):
         self.loader = loader
         self.workers = Workers(loader)
         self.drift = Drift((Samplers(loader).own, SimpleNamespace(generator=loader.generator)), skip=loader.dataset)
-        self.counters = Drift(loader.collate_fn, limit=0, depth=0)
-        self.saved_values: dict[
-            Any, Any
-        ] = {}  # of the samplers, just before they were wound back to the start of the epoch
+        self.counters = counters_of(loader.collate_fn)
+        self.saved_values: Values = {}  # of the samplers, just before they were wound back to the start of the epoch
         self.snapshots: tuple[Frozen | None, ...] = ()  # of the readers, when they last reported
         self._inherited = False
         samplers = Samplers(loader)
@@ -109,7 +101,8 @@ class IndexedSource(Source):
 
     def open(self, epoch: int, read_ahead: int, start: State | None, place: State | None, seek: bool) -> Cursor:
         loader, again = self.loader, start is not None
-        exact = place is None or place["exact"]
+        exact, resumed = place is None or place["exact"], again or self._inherited
+        unused: list[tuple[Any, str, Any]] = []
         if start is None:
             start = {
                 "samplers": self.drift.capture(),
@@ -117,12 +110,9 @@ class IndexedSource(Source):
                 "has_workers": loader.num_workers > 0,
                 "readers": self._lasting_snapshots(),
             }
-            unused, resumed = [], self._inherited
         else:
-            self.saved_values = self.drift.values()
-            self.drift.restore(start["samplers"])
             # Accelerate gives a sampler a generator only when there are several ranks.
-            unused, resumed = self.drift.generators().set_aside_unless_in(start["samplers"]["generators"]), True
+            self.saved_values, unused = self.drift.rewind(start["samplers"])
         samplers, begun = self._begin(start["draws_seed"], start["has_workers"])
         if not exact:
             assert place is not None

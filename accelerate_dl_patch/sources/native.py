@@ -9,14 +9,13 @@ from ..messages import replaying, warn_once
 from ..state import rng
 from ..state.drift import Drift
 from ..state.frozen import Frozen
-from . import epochs
 from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State, only_next
 from .libraries import LoaderAdapter
 
 
 class NativeSource(Source):
     def __init__(self, adapter: LoaderAdapter) -> None:
-        self.adapter, self.continues = adapter, adapter.continues
+        self.adapter, self.loader, self.continues = adapter, adapter.loader, adapter.continues
         self.between: Frozen | None = None  # the library's state after the latest finished pass
         self._inherited = False
         self._launch: rng.RngState | None = None  # from which persistent workers were seeded
@@ -29,7 +28,7 @@ class NativeSource(Source):
         return self.adapter.has_state()
 
     def layout(self) -> State:
-        loader = self.adapter.loader
+        loader = self.loader
         return {
             "kind": type(loader).__name__,
             "batch_size": getattr(loader, "batch_size", None),
@@ -39,12 +38,12 @@ class NativeSource(Source):
             "shares": 1,
         }
 
-    def set_epoch(self, epoch: int) -> None:
-        loader = self.adapter.loader
+    def set_epoch(self, epoch: int, asked: bool = True) -> None:
+        loader = self.loader
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(epoch)
         elif type(self.adapter) is LoaderAdapter and hasattr(loader, "dataset"):  # Libraries count for themselves.
-            epochs.set_epoch(loader, epoch)
+            super().set_epoch(epoch)
 
     def open(self, epoch: int, read_ahead: int, start: State | None, place: State | None, seek: bool) -> Cursor:
         goal = _Mark(*place["mark"]) if place and seek else _Mark()
@@ -58,7 +57,7 @@ class NativeSource(Source):
             self._drift.restore(start["drift"])
         # In the saved run the workers were alive already, so starting them must cost no draw.
         launch = start["launch"] if restore else None
-        if getattr(self.adapter.loader, "persistent_workers", False):
+        if getattr(self.loader, "persistent_workers", False):
             self._launch = start["launch"] or rng.capture()
         if restore and (state := goal.anchor or start["between"]):
             with rng.Rerun(launch or rng.capture()).active():

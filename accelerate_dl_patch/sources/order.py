@@ -15,7 +15,7 @@ from ..sampler import FeistelSampler, Permutation
 from ..state import rng
 from .base import only_next
 
-_BLOCK = 1024  # indices turned into Python ints at a time
+_BLOCK = 1024  # the most indices turned into Python ints at a time; the first batch waits for fewer
 
 
 class Order:
@@ -98,7 +98,8 @@ class ArrayOrder(Order):
     def peek(self, count: int) -> list[Any]:
         first = self.samples - self._block_start
         if first + count > len(self._block):
-            block = self._indices[self.samples : self.samples + max(count, _BLOCK)]
+            size = max(count, min(2 * max(count, len(self._block)), _BLOCK))
+            block = self._indices[self.samples : self.samples + size]
             self._block = list(block) if isinstance(block, range) else block.tolist()
             self._block_start, first = self.samples, 0
         return self._block[first : first + count]

@@ -14,8 +14,11 @@ from ..checkpoint.encoding import is_loadable
 from ..messages import replaying, warn_once
 from ..state import rng
 from ..state.declared import declares_state
-from ..state.drift import Drift, Generators
+from ..state.drift import Drift, Values
+from ..state.effects import counters_of
 from ..state.frozen import Frozen
+from ..state.generators import Generators, restore_generators
+from ..state.nearby import nearby
 from . import datapipes, hf_streams
 from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State
 from .share import Share
@@ -38,11 +41,9 @@ class StreamSource(Source):
             self.stride, self.dataset = self.dataset, vars(self.dataset)["dataset"]
         keeps_own = declares_state(self.dataset) or datapipes.is_datapipe(self.dataset)
         self.drift = None if keeps_own else Drift(self.dataset, limit=_DRIFT_LIMIT)
-        self._generator = Generators(SimpleNamespace(generator=loader.generator))
-        self._counters = Drift(loader.collate_fn, limit=0, depth=0)
-        self.saved_values: dict[
-            Any, Any
-        ] = {}  # of the dataset, just before it was wound back to the start of the epoch
+        self._seeder = nearby(SimpleNamespace(generator=loader.generator))
+        self._counters = counters_of(loader.collate_fn)
+        self.saved_values: Values = {}  # of the dataset, just before it was wound back to the start of the epoch
         self.legacies: tuple[Frozen | None, ...] = ()
         self._inherited = False
         self._local: StreamReader | None = None
@@ -97,14 +98,15 @@ class StreamSource(Source):
             seed = self._draw()
             if seed is not None and self.common_seed is not None:
                 seed = self.common_seed(seed)
-            start = {"pipe_seed": seed, "seeding": self.workers.seeding, "generator": self._generator.capture()}
+            generator = Generators(self._seeder).capture()
+            start = {"pipe_seed": seed, "seeding": self.workers.seeding, "generator": generator}
             legacies = self.legacies if restore else self._legacies() if self._local else ()
             goals = [Spot(start=legacy) for legacy in legacies or [None] * readers]
         else:
             assert place is not None
             self.saved_values = self.drift.values() if self.drift and not loader.num_workers else {}
             self.workers.reset(start["seeding"])
-            self._generator.restore(start["generator"])
+            restore_generators(self._seeder, start["generator"])
             goals = [Spot(*spot) if seek else Spot(start=Spot(*spot).start) for spot in place["readers"]]
         if self.stride is not None and not hasattr(self.dataset, "set_epoch"):
             with suppress(AttributeError):  # as IterableDatasetShard does, to give all ranks one order
@@ -127,11 +129,11 @@ class StreamSource(Source):
 
     def carry(self) -> State:
         seeding = self.workers.seeding if self.workers.carry_on else None
-        return {"seeding": seeding, "readers": self._legacies(), "generator": self._generator.capture()}
+        return {"seeding": seeding, "readers": self._legacies(), "generator": Generators(self._seeder).capture()}
 
     def inherit(self, carry: State, exact: bool) -> None:
         fits = len(carry["readers"]) == max(self.loader.num_workers, 1)
-        self._generator.restore(carry["generator"])
+        restore_generators(self._seeder, carry["generator"])
         self.workers.reset(carry["seeding"] if fits or exact else None)
         self.legacies, self._inherited, self._local = carry["readers"] if fits else (), True, None
         if fits and not self.loader.num_workers and (legacy := carry["readers"][0]):

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
-
 from ..errors import CheckpointError
 from ..state import rng
 from ..state.declared import declares_state
-from ..state.drift import Drift, Generators
+from ..state.drift import Drift
+from ..state.effects import SideEffects
 from ..state.frozen import Frozen
 from . import datapipes, epochs, hf_streams
 from .base import only_next
@@ -46,8 +45,7 @@ class StreamReader:
 
     def open(self, epoch: int, pipe_setup: tuple[int, int, int] | None, goal: Spot, restore: bool) -> None:
         """Begin a pass at the anchor before `goal`; `catch_up` reads the rest of the way."""
-        self._in_worker = get_worker_info() is not None
-        self._generators = Generators(self._collate)
+        self._effects = SideEffects(self._collate, self._counters)
         start = goal.start or self.legacy()
         if restore and goal.start is not None:
             legacy = goal.start.thaw()
@@ -70,7 +68,7 @@ class StreamReader:
         if "iterator" in anchor:
             iterator.load_state_dict(anchor["iterator"])
         if anchor:
-            self._restore_generators(anchor)
+            self._effects.restore(anchor)
         self._stateful = {"dataset": self.dataset} if declares_state(self.dataset) else {}
         if iterator is not self.dataset and declares_state(iterator):
             self._stateful["iterator"] = iterator
@@ -78,22 +76,12 @@ class StreamReader:
         self._until_anchor = self._every if anchor else 1
         self.spot = goal._replace(samples=goal.anchored)
 
-    def _capture_generators(self) -> dict[str, Any]:
-        drawn = rng.capture() if self._in_worker else None
-        return {"generators": self._generators.capture(), "counters": self._counters.values(), "rng": drawn}
-
-    def _restore_generators(self, state: dict[str, Any]) -> None:
-        self._generators.restore(state["generators"])
-        self._counters.restore_values(state["counters"])
-        if self._in_worker and state["rng"]:
-            rng.restore(state["rng"])
-
     def legacy(self) -> Frozen:
         """What this copy of the dataset passes on to its next pass."""
         # A declared state from after the end may mean "finished" or "start over". Walking up to the end is safe.
         walk = self._drift is None and self.spot.anchor is not None and not hf_streams.is_hf_stream(self.dataset)
         ending = (self._epoch, tuple(self.spot._replace(head=None, start=None)), self.ended) if walk else None
-        return Frozen({"drift": self._drift and self._drift.capture(), "ending": ending, **self._capture_generators()})
+        return Frozen({"drift": self._drift and self._drift.capture(), "ending": ending, **self._effects.capture()})
 
     def _inherit(self, legacy: dict[str, Any], reposition: bool) -> None:
         if self._drift and legacy.get("drift"):
@@ -106,11 +94,11 @@ class StreamReader:
                 for _ in islice(self._samples, self._goal - self.spot.samples + ended):
                     pass
         if "generators" in legacy:
-            self._restore_generators(legacy)
+            self._effects.restore(legacy)
 
     def take_over(self, legacy: Frozen) -> Frozen:
         """Restore now what needs no reading, so that what the script sets next is kept. Returns the rest."""
-        self._in_worker, self._generators, state = False, Generators(self._collate), legacy.thaw()
+        self._effects, state = SideEffects(self._collate, self._counters), legacy.thaw()
         self._inherit(state, reposition=False)
         return Frozen({"ending": state["ending"]})
 
@@ -147,7 +135,7 @@ class StreamReader:
         self._until_anchor -= 1
         if self._until_anchor <= 0 and self._stateful and self._trusted and len(samples) == share.total:
             states = {name: owner.state_dict() for name, owner in self._stateful.items()}
-            self.spot = Spot(position, position, Frozen(states | self._capture_generators()), head, spot.start)
+            self.spot = Spot(position, position, Frozen(states | self._effects.capture()), head, spot.start)
             self._until_anchor = self._every
         else:
             self.spot = Spot(position, spot.anchored, spot.anchor, head, spot.start)

@@ -17,21 +17,30 @@ T = TypeVar("T")
 # Python's, NumPy's, torch's and CUDA's state, as plain comparable values. None leaves that generator alone.
 RngState = tuple[Any, ...]
 
+# Fetching Python's or NumPy's state takes as long as a small batch, so it is done only when the generator's memory has
+# changed. That memory is compared and never interpreted. Where it cannot be read, `object` makes every look differ.
+Peek = Callable[[], object]
 _TWISTER_BYTES = 625 * 4  # 624 words and a cursor
 
 
-def _memory(address: int, size: int) -> Callable[[], bytes]:
+def _memory(address: int, size: int) -> Peek:
     return memoryview((ctypes.c_char * size).from_address(address)).tobytes
 
 
-class _Python:
-    """`getstate()` takes as long as a small batch, so it runs only when the generator's bytes have changed."""
+def _fields(generator: Any, kind: type, draw: str) -> Peek:
+    """The C fields of a generator of class `kind`, provided that a second call of `draw` shows in them."""
+    if sys.implementation.name != "cpython":
+        return object
+    header, probe = object.__basicsize__, kind(0)
+    peek, peek_at_probe = (_memory(id(each) + header, kind.__basicsize__ - header) for each in (generator, probe))
+    first, second = ((getattr(probe, draw)(), peek_at_probe())[1] for _ in range(2))
+    return peek if first != second else object
 
+
+class _Python:
     def __init__(self) -> None:
         self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        header, whole = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-        readable = sys.implementation.name == "cpython" and whole - header >= _TWISTER_BYTES
-        self._peek: Callable[[], object] = _memory(id(self._generator) + header, whole - header) if readable else object
+        self._peek = _fields(self._generator, random.Random.__mro__[1], "random")
         self._seen: object = None
         self._words = b""
 
@@ -42,24 +51,27 @@ class _Python:
 
     def set(self, state: tuple[bytes, float | None]) -> None:
         random.setstate((random.Random.VERSION, tuple(array("I", state[0])), state[1]))
+        self._seen, self._words = self._peek(), state[0]
 
 
 class _NumPy:
-    """The same shortcut, through the address that NumPy publishes for its bit generators."""
-
     def __init__(self) -> None:
-        self._generator: Any = None
-        self._peek: Callable[[], object] = object
+        # Every second normal variate is a cached one, and is spent without touching the bit generator.
+        self._peek_at_cache = _fields(np.random.rand.__self__, np.random.RandomState, "randn")  # type: ignore[attr-defined]
+        self._peek_at_bits: Peek = object
+        self._bits: Any = None
         self._seen: object = None
         self._state: Any = None
 
+    def _peek(self) -> object:
+        if (bits := np.random.get_bit_generator()) is not self._bits:  # type: ignore[attr-defined]
+            known = type(bits) is np.random.MT19937
+            self._bits = bits
+            self._peek_at_bits = _memory(bits.ctypes.state_address, _TWISTER_BYTES) if known else object
+        return self._peek_at_bits(), self._peek_at_cache()
+
     def get(self) -> dict[str, Any]:
-        if (generator := np.random.get_bit_generator()) is not self._generator:  # type: ignore[attr-defined]
-            self._generator, self._seen = generator, None
-            known = type(generator) is np.random.MT19937
-            self._peek = _memory(generator.ctypes.state_address, _TWISTER_BYTES) if known else object
-        # A cached normal variate is spent without touching the bit generator.
-        if (raw := self._peek()) != self._seen or self._state["has_gauss"]:
+        if (raw := self._peek()) != self._seen:
             state: Any = np.random.get_state(legacy=False)
             state["state"] = {k: v.tobytes() if isinstance(v, np.ndarray) else v for k, v in state["state"].items()}
             self._seen, self._state = raw, state
@@ -69,10 +81,7 @@ class _NumPy:
         word = np.uint32 if state["bit_generator"] == "MT19937" else np.uint64
         inner = {k: np.frombuffer(v, word).tolist() if isinstance(v, bytes) else v for k, v in state["state"].items()}
         np.random.set_state({**state, "state": inner})
-        self.forget()
-
-    def forget(self) -> None:
-        self._seen = None
+        self._seen, self._state = self._peek(), state
 
 
 _python, _numpy = _Python(), _NumPy()
@@ -97,18 +106,15 @@ def _cuda_generator() -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device()]
 
 
-def _capture_quickly() -> RngState:
+def capture() -> RngState:
     cuda = generator_bytes(_cuda_generator()) if torch.cuda.is_initialized() else None
     return _python.get(), _numpy.get(), generator_bytes(torch.default_generator), cuda
 
 
-def capture() -> RngState:
-    _numpy.forget()  # `set_state` may have changed nothing but the cached normal variate.
-    return _capture_quickly()
-
-
-def restore(state: RngState) -> None:
-    python, numpy, cpu, cuda = (None if wanted == now else wanted for wanted, now in zip(state, capture(), strict=True))
+def restore(state: RngState) -> RngState:
+    """Returns the state that it replaced."""
+    replaced = capture()
+    python, numpy, cpu, cuda = (None if wanted == now else wanted for wanted, now in zip(state, replaced, strict=True))
     if python is not None:
         _python.set(python)
     if numpy is not None:
@@ -117,6 +123,7 @@ def restore(state: RngState) -> None:
         set_generator(torch.default_generator, cpu)
     if cuda is not None and torch.cuda.is_initialized():
         set_generator(_cuda_generator(), cuda)
+    return replaced
 
 
 class Rerun:
@@ -129,15 +136,13 @@ class Rerun:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        present = capture()
-        restore(self._state)
+        present = restore(self._state)
         Rerun.depth += 1
         try:
             yield
         finally:
             Rerun.depth -= 1
-            self._state = capture()
-            restore(present)
+            self._state = restore(present)
 
 
 class Tape:
@@ -153,9 +158,9 @@ class Tape:
     def run(self, place: int, read: Callable[..., T], *args: Any) -> T:
         if Rerun.depth and place in self.cues:
             restore(self.cues[place])
-        before = _capture_quickly()
+        before = capture()
         result = read(*args)
-        if (after := _capture_quickly()) != before:
+        if (after := capture()) != before:
             drawn = tuple(old if old != new else None for old, new in zip(before, after, strict=True))
             self._entries.append((place, drawn))
         return result

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...state.drift import reachable
+from ...state.nearby import nearby
 from .adapter import LoaderAdapter, derives_from
 
 
@@ -14,7 +14,7 @@ class WebDatasetAdapter(LoaderAdapter):
         return derives_from(loader, "webdataset", "WebLoader")
 
     def is_sharded(self) -> bool:
-        pipelines = [node for _, node in reachable(self.loader) if derives_from(node, "webdataset", "DataPipeline")]
+        pipelines = [node for node in nearby(self.loader).values() if derives_from(node, "webdataset", "DataPipeline")]
         return any(_tells_ranks_apart(stage) for pipeline in pipelines for stage in pipeline.pipeline)
 
 

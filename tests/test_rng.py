@@ -1,0 +1,64 @@
+"""The shortcuts in capturing the global generators miss no change."""
+
+import random
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accelerate_dl_patch.state import rng
+
+from .harness import alone
+
+
+def forget_numpys_cached_normal():
+    np.random.set_state((*np.random.get_state()[:3], 0, 0.0))
+
+
+CHANGES = [
+    random.random,
+    lambda: random.gauss(0, 1),
+    lambda: random.getrandbits(624 * 32),  # leaves the cursor where it was
+    lambda: random.seed(1),
+    np.random.rand,
+    np.random.randn,
+    lambda: np.random.rand(312),
+    lambda: np.random.seed(1),
+    forget_numpys_cached_normal,
+    lambda: torch.rand(()),
+    lambda: torch.randn(()),
+    lambda: torch.manual_seed(1),
+]
+
+
+def slowly():
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), key.tolist(), rest, torch.get_rng_state().tolist()
+
+
+@given(st.lists(st.sampled_from(CHANGES) | st.integers(0, 20), max_size=20))
+def test_a_capture_is_the_true_state(steps):
+    """A number goes back to an earlier capture."""
+    history = [(rng.capture(), slowly())]
+    for step in steps:
+        if callable(step):
+            step()
+        else:
+            captured, true = history[step % len(history)]
+            assert rng.restore(captured) == history[-1][0]
+            assert slowly() == true
+        history.append((rng.capture(), slowly()))
+    assert all((one[0] == other[0]) == (one[1] == other[1]) for one in history for other in history)
+
+
+def test_another_bit_generator_is_captured_too():
+    def run():
+        rng.capture()
+        np.random.set_bit_generator(np.random.PCG64(0))
+        np.random.randn()
+        state, drawn = rng.capture(), np.random.randn(3).tolist()
+        rng.restore(state)
+        return np.random.randn(3).tolist() == drawn
+
+    assert alone(run)
