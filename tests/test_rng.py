@@ -3,13 +3,16 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelerate_dl_patch.state import rng
+from accelerate_dl_patch.state import rng, watch
 
 from .harness import alone
+
+pytestmark = pytest.mark.matrix
 
 
 def forget_numpys_cached_normal():
@@ -28,6 +31,8 @@ CHANGES = [
     forget_numpys_cached_normal,
     lambda: torch.rand(()),
     lambda: torch.randn(()),
+    lambda: torch.randn((), dtype=torch.double),
+    lambda: torch.rand(624),
     lambda: torch.manual_seed(1),
 ]
 
@@ -50,6 +55,10 @@ def test_a_capture_is_the_true_state(steps):
             assert slowly() == true
         history.append((rng.capture(), slowly()))
     assert all((one[0] == other[0]) == (one[1] == other[1]) for one in history for other in history)
+
+
+def test_the_shortcuts_are_in_use():
+    assert [len(locate()) for locate in (watch.python_memory, watch.numpy_memory, watch.torch_memory)] == [1, 2, 1]
 
 
 def test_another_bit_generator_is_captured_too():

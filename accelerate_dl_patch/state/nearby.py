@@ -19,6 +19,7 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes, range})
 
 _MOST_OBJECTS, _MOST_CHILDREN = 500, 64
 _OPAQUE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.Tensor, *GENERATORS)
+_PLUMBING = frozenset({"multiprocessing", "threading", "queue", "concurrent"})  # Their numbers belong to one process.
 # What a sampler may point back to. These restore themselves, and must not be wound back with it.
 _PARTS_OF_THE_RUN = frozenset(
     {"Accelerator", "AcceleratorState", "PartialState", "GradientState", "AcceleratedScheduler"}
@@ -31,7 +32,8 @@ _PARTS_OF_THE_RUN = frozenset(
 def _is_opaque(kind: type) -> bool:
     names = {base.__name__ for base in kind.__mro__}
     is_ours = any(base.__module__.startswith("accelerate_dl_patch.loaders") for base in kind.__mro__)
-    return issubclass(kind, _OPAQUE) or is_ours or not names.isdisjoint(_PARTS_OF_THE_RUN)
+    is_plumbing = kind.__module__.partition(".")[0] in _PLUMBING or "_BaseDataLoaderIter" in names
+    return issubclass(kind, _OPAQUE) or is_ours or is_plumbing or not names.isdisjoint(_PARTS_OF_THE_RUN)
 
 
 def nearby(root: Any, skip: Any = None, most_depth: int = DEPTH) -> Owners:

@@ -2,7 +2,6 @@
 
 import ctypes
 import random
-import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,79 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from . import watch
+
 T = TypeVar("T")
 
 # Python's, NumPy's, torch's and CUDA's state, as plain comparable values. None leaves that generator alone.
 RngState = tuple[Any, ...]
-
-# Fetching Python's or NumPy's state takes as long as a small batch, so it is done only when the generator's memory has
-# changed. That memory is compared and never interpreted. Where it cannot be read, `object` makes every look differ.
-Peek = Callable[[], object]
-_TWISTER_BYTES = 625 * 4  # 624 words and a cursor
-
-
-def _memory(address: int, size: int) -> Peek:
-    return memoryview((ctypes.c_char * size).from_address(address)).tobytes
-
-
-def _fields(generator: Any, kind: type, draw: str) -> Peek:
-    """The C fields of a generator of class `kind`, provided that a second call of `draw` shows in them."""
-    if sys.implementation.name != "cpython":
-        return object
-    header, probe = object.__basicsize__, kind(0)
-    peek, peek_at_probe = (_memory(id(each) + header, kind.__basicsize__ - header) for each in (generator, probe))
-    first, second = ((getattr(probe, draw)(), peek_at_probe())[1] for _ in range(2))
-    return peek if first != second else object
-
-
-class _Python:
-    def __init__(self) -> None:
-        self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        self._peek = _fields(self._generator, random.Random.__mro__[1], "random")
-        self._seen: object = None
-        self._words = b""
-
-    def get(self) -> tuple[bytes, float | None]:
-        if (raw := self._peek()) != self._seen:
-            self._seen, self._words = raw, array("I", random.getstate()[1]).tobytes()
-        return self._words, self._generator.gauss_next
-
-    def set(self, state: tuple[bytes, float | None]) -> None:
-        random.setstate((random.Random.VERSION, tuple(array("I", state[0])), state[1]))
-        self._seen, self._words = self._peek(), state[0]
-
-
-class _NumPy:
-    def __init__(self) -> None:
-        # Every second normal variate is a cached one, and is spent without touching the bit generator.
-        self._peek_at_cache = _fields(np.random.rand.__self__, np.random.RandomState, "randn")  # type: ignore[attr-defined]
-        self._peek_at_bits: Peek = object
-        self._bits: Any = None
-        self._seen: object = None
-        self._state: Any = None
-
-    def _peek(self) -> object:
-        if (bits := np.random.get_bit_generator()) is not self._bits:  # type: ignore[attr-defined]
-            known = type(bits) is np.random.MT19937
-            self._bits = bits
-            self._peek_at_bits = _memory(bits.ctypes.state_address, _TWISTER_BYTES) if known else object
-        return self._peek_at_bits(), self._peek_at_cache()
-
-    def get(self) -> dict[str, Any]:
-        if (raw := self._peek()) != self._seen:
-            state: Any = np.random.get_state(legacy=False)
-            state["state"] = {k: v.tobytes() if isinstance(v, np.ndarray) else v for k, v in state["state"].items()}
-            self._seen, self._state = raw, state
-        return self._state
-
-    def set(self, state: dict[str, Any]) -> None:
-        word = np.uint32 if state["bit_generator"] == "MT19937" else np.uint64
-        inner = {k: np.frombuffer(v, word).tolist() if isinstance(v, bytes) else v for k, v in state["state"].items()}
-        np.random.set_state({**state, "state": inner})
-        self._seen, self._state = self._peek(), state
-
-
-_python, _numpy = _Python(), _NumPy()
 
 
 def generator_bytes(generator: torch.Generator) -> bytes:
@@ -102,13 +34,30 @@ def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
+def _numpy_state() -> dict[str, Any]:
+    state: Any = np.random.get_state(legacy=False)
+    return state | {"state": {k: v.tobytes() if isinstance(v, np.ndarray) else v for k, v in state["state"].items()}}
+
+
+def _set_numpy(state: dict[str, Any]) -> None:
+    word = np.uint32 if state["bit_generator"] == "MT19937" else np.uint64
+    inner = {k: np.frombuffer(v, word).tolist() if isinstance(v, bytes) else v for k, v in state["state"].items()}
+    np.random.set_state(state | {"state": inner})
+
+
 def _cuda_generator() -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device()]
 
 
+_random: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_python = watch.Watched(lambda: array("I", random.getstate()[1]).tobytes(), watch.python_memory)
+_numpy = watch.Watched(_numpy_state, watch.numpy_memory)
+_torch = watch.Watched(lambda: generator_bytes(torch.default_generator), watch.torch_memory)
+
+
 def capture() -> RngState:
     cuda = generator_bytes(_cuda_generator()) if torch.cuda.is_initialized() else None
-    return _python.get(), _numpy.get(), generator_bytes(torch.default_generator), cuda
+    return (_python.get(), _random.gauss_next), _numpy.get(), _torch.get(), cuda
 
 
 def restore(state: RngState) -> RngState:
@@ -116,9 +65,11 @@ def restore(state: RngState) -> RngState:
     replaced = capture()
     python, numpy, cpu, cuda = (None if wanted == now else wanted for wanted, now in zip(state, replaced, strict=True))
     if python is not None:
-        _python.set(python)
+        random.setstate((random.Random.VERSION, tuple(array("I", python[0])), python[1]))
+        _python.note(python[0])
     if numpy is not None:
-        _numpy.set(numpy)
+        _set_numpy(numpy)
+        _numpy.note(numpy)
     if cpu is not None:
         set_generator(torch.default_generator, cpu)
     if cuda is not None and torch.cuda.is_initialized():
