@@ -4,13 +4,12 @@ After each step a rank reports how many batches it holds, and trains while the r
 only if it cannot tell from its own batches whether another step follows.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..errors import RankError
 from ..messages import inform
 from . import wire
-from .channel import Channel, Mail
+from .channel import Channel, Mail, Poll
 from .failure import Failure
 from .feed import Feed, Step
 from .lookahead import Lookahead
@@ -47,7 +46,7 @@ class Balancer(Feed):
         self._channel, self._shard, self._drop_last, self._depth = channel, shard, drop_last, depth
         self._length, self._mail = length, Mail(channel)
         self._serial = channel.meetings << 40
-        self._pending: Callable[..., list[list[int]]] | None = None
+        self._poll = Poll(channel, len(_Report._fields))
         self._reports: list[_Report] = []
         self._peers: list[int] = []  # one rank for each shard, with this rank's place in its model-parallel group
         self.read_ahead = channel.size + depth + 1
@@ -56,15 +55,12 @@ class Balancer(Feed):
         ahead = self.lookahead
         self._serial += 1
         failed, samples = ahead.error is not None, sum(item.rows or 0 for item in ahead.items)
-        self._pending = self._channel.poll(
-            _Report(self._serial, self._shard, len(ahead.items), ahead.dry, failed, samples)
-        )
+        self._poll.offer(_Report(self._serial, self._shard, len(ahead.items), ahead.dry, failed, samples))
 
     def _collect(self) -> list[_Report]:
-        if self._pending is not None:
-            pending, self._pending = self._pending, None
+        if self._poll.is_pending:
             # The first report comes after a replay, which takes as long as it takes.
-            self._reports = [_Report(*row) for row in pending(bounded=bool(self._peers))]
+            self._reports = [_Report(*row) for row in self._poll.collect(bounded=bool(self._peers))]
             if any(report.serial != self._serial for report in self._reports):
                 raise RankError("The ranks are at different steps of a loader. Leave its loop on all ranks together.")
             self._peers = self._peers or self._find_peers()

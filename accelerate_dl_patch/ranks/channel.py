@@ -5,10 +5,9 @@ the model's collectives, and a wait for a replay can be endless without loosenin
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -77,44 +76,49 @@ class Channel:
         if store.check([f"{key}/regroup"]):
             self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
 
-    @contextmanager
-    def _waiting_for(self, who: str) -> Iterator[None]:
+    def _live_group(self) -> Any:
         if self._group is None:
             raise RankError("The connection between the ranks broke earlier in this epoch. Start a new one.")
-        try:
-            yield
-        except RuntimeError as error:
-            self._group = None
-            raise RankError(
-                f"Rank {self.rank} lost {who}, which has died, left the loop over the data, or been busy for more "
-                f"than {self.patience.total_seconds():g} s. {_ADVICE} ({error})"
-            ) from error
+        return self._group
+
+    def _lose(self, who: str, error: RuntimeError) -> NoReturn:
+        self._group = None
+        raise RankError(
+            f"Rank {self.rank} lost {who}, which has died, left the loop over the data, or been busy for more "
+            f"than {self.patience.total_seconds():g} s. {_ADVICE} ({error})"
+        ) from error
 
     def transfer(self, start: Any, messages: list[tuple[int, torch.Tensor]], tag: int, bounded: bool = True) -> None:
         """Run `dist.isend` or `dist.irecv` for each (rank, tensor), and wait for all."""
-        with self._waiting_for(f"rank {messages[0][0]}" if start is dist.irecv else "a rank that it sends batches to"):
-            for work in [start(tensor, rank, self._group, tag) for rank, tensor in messages]:
+        group = self._live_group()
+        try:
+            for work in [start(tensor, rank, group, tag) for rank, tensor in messages]:
                 work.wait(self.patience if bounded else _FOREVER)
+        except RuntimeError as error:
+            self._lose(f"rank {messages[0][0]}" if start is dist.irecv else "a rank that it sends batches to", error)
 
-    def poll(self, numbers: Sequence[int]) -> Callable[..., list[list[int]]]:
-        """Offer some numbers without waiting. The result waits for every rank's and returns them."""
-        rows = np.zeros((self.size, len(numbers)), np.int64)
-        rows[self.rank] = numbers
-        with self._waiting_for("another rank"):
-            work = self._group.allreduce([torch.from_numpy(rows)])
+    def start_sum(self, tensor: torch.Tensor) -> Any:
+        """Begin to add up all ranks' tensors in place. Pass the result to `wait`."""
+        group = self._live_group()
+        try:
+            return group.allreduce([tensor])
+        except RuntimeError as error:
+            self._lose("another rank", error)
 
-        def result(bounded: bool = True) -> list[list[int]]:
-            with self._waiting_for("another rank"):
-                work.wait(self.patience if bounded else _FOREVER)
-            return rows.tolist()
-
-        return result
+    def wait(self, work: Any, bounded: bool) -> None:
+        try:
+            work.wait(self.patience if bounded else _FOREVER)
+        except RuntimeError as error:
+            self._lose("another rank", error)
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, however long the others take."""
         values: list[Any] = [None] * self.size
-        with self._waiting_for("another rank"):
-            dist.all_gather_object(values, value, self._group)
+        group = self._live_group()
+        try:
+            dist.all_gather_object(values, value, group)
+        except RuntimeError as error:
+            self._lose("another rank", error)
         return values
 
     def share_error(self, error: Exception | None) -> None:
@@ -124,6 +128,27 @@ class Channel:
             raise error
         for failure in filter(None, failures):
             failure.reraise()
+
+
+class Poll:
+    """Some numbers from every rank, again and again. They travel while the ranks train."""
+
+    def __init__(self, channel: Channel, width: int) -> None:
+        self._channel, self._rows = channel, np.zeros((channel.size, width), np.int64)
+        self._tensor = torch.from_numpy(self._rows)  # Making and freeing one for each step costs a third more.
+        self._work: Any = None
+        self.is_pending = False
+
+    def offer(self, numbers: Sequence[int]) -> None:
+        assert not self.is_pending
+        self._rows.fill(0)
+        self._rows[self._channel.rank] = numbers
+        self._work, self.is_pending = self._channel.start_sum(self._tensor), True
+
+    def collect(self, bounded: bool) -> list[list[int]]:
+        self.is_pending = False
+        self._channel.wait(self._work, bounded)
+        return self._rows.tolist()
 
 
 class Mail:
