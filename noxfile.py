@@ -21,7 +21,7 @@ LIBRARY_NEEDS = [
     *("pillow", "Brotli", "python-snappy", "xxhash", "zstd", "catalogue", "lightning-utilities", "tifffile"),
     *("requests", "boto3"),
 ]
-LIBRARY_TESTS = ["tests/test_libraries.py", "tests/test_integration.py"]
+LIBRARY_TESTS = ["tests/libraries", "tests/test_integration.py"]
 MATRIX_TESTS = ["-m", "matrix and not thorough", *(f"--ignore={path}" for path in LIBRARY_TESTS)]
 PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"]
 

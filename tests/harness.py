@@ -114,6 +114,7 @@ class Script:
     sets_epoch: bool = True
     seed_by_rank: bool = False
     describe: Callable = plain
+    cap: int | None = None  # the step at which each epoch's loop is broken off
 
     def start(self):
         accelerator = make_accelerator(self.style == "stateful", **self.options)
@@ -129,6 +130,8 @@ class Script:
         log, (first_epoch, done) = [], at
         if load is not None and self.style == "stateful" and not self.sets_epoch:
             first_epoch, done = loader.iteration, done * (loader.iteration == first_epoch)
+        if done == self.cap:
+            first_epoch, done = first_epoch + 1, 0
         for epoch in range(first_epoch, self.epochs):
             if self.sets_epoch and hasattr(loader, "set_epoch"):
                 loader.set_epoch(epoch)
@@ -139,6 +142,8 @@ class Script:
                         ((epoch, step), self.describe(batch), accelerator.gradient_state.end_of_dataloader, draws())
                     )
                     save(accelerator, (epoch, step))
+                if step == self.cap:
+                    break
             done = 0
         return log
 

@@ -7,6 +7,7 @@ import tarfile
 import types
 from pathlib import Path
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from .harness import rank, world_size
@@ -14,28 +15,33 @@ from .harness import rank, world_size
 sys.modules.setdefault("streaming.vision", types.ModuleType("streaming.vision"))  # It would import torchvision.
 
 
-def write_all(root, size, shards=6, payload=b""):
+def write_all(root, size, shards=6, tokens=0):
+    """Each sample is its number and, if asked for, that many token ids."""
     from litdata.streaming import Cache
     from streaming import MDSWriter
 
+    table = np.random.default_rng(0).integers(50_000, size=(size, tokens), dtype=np.int32)
+    rows = [{"id": index} | ({"tokens": table[index]} if tokens else {}) for index in range(size)]
     (root / "tars").mkdir(parents=True)
+    table.tofile(root / "tokens.bin")
     for shard in range(shards):
         with tarfile.open(root / "tars" / f"part-{shard}.tar", "w") as tar:
             for index in range(shard * size // shards, (shard + 1) * size // shards):
-                for suffix, content in (("txt", str(index).encode()), ("bin", payload)):
+                for suffix, content in (("txt", str(index).encode()), ("bin", table[index].tobytes())):
                     member = tarfile.TarInfo(f"{index:06}.{suffix}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
     prepare = ["prepare", str(root / "tars"), "--non-interactive", "--split-ratio=1,0,0", "--sample-type=TextSample"]
     energon = Path(sys.executable).with_name("energon")
     subprocess.run([energon, *prepare, '--field-map={"text":"txt"}'], check=True, capture_output=True, timeout=120)
-    with MDSWriter(out=str(root / "mds"), columns={"id": "int"}, size_limit=max(size * 3, 256)) as writer:
-        for index in range(size):
-            writer.write({"id": index})
+    columns = {"id": "int"} | ({"tokens": f"ndarray:int32:{tokens}"} if tokens else {})
+    with MDSWriter(out=str(root / "mds"), columns=columns, size_limit=max(size * (3 + tokens), 256)) as writer:
+        for row in rows:
+            writer.write(row)
     (root / "lit").mkdir()
     cache = Cache(str(root / "lit"), chunk_size=size // shards)
-    for index in range(size):
-        cache[index] = {"id": index}
+    for index, row in enumerate(rows):
+        cache[index] = row
     cache.done()
     cache.merge()
 
@@ -74,32 +80,37 @@ def litdata(root, batch, workers, own_loader=True, **options):
     )
 
 
-def litdata_combined(root, batch, workers):
+def litdata_combined(root, batch, workers, own_loader=True, mix=(), transform=None, **options):
     from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset
 
-    parts = [StreamingDataset(str(root / "lit"), shuffle=True, seed=seed, drop_last=True) for seed in (1, 2)]
-    return StreamingDataLoader(CombinedStreamingDataset(parts), batch_size=batch, num_workers=workers)
+    shared = {"shuffle": True, "drop_last": True, "transform": transform}
+    dataset = CombinedStreamingDataset(
+        [StreamingDataset(str(root / "lit"), seed=s, **shared) for s in (1, 2)], **dict(mix)
+    )
+    return (StreamingDataLoader if own_loader else DataLoader)(
+        dataset, batch_size=batch, num_workers=workers, **options
+    )
 
 
-def _id_of(sample):
-    return {"id": int(sample["txt"])}
+def _decoded(sample):
+    return {"id": int(sample["txt"])} | ({"tokens": np.frombuffer(sample["bin"], np.int32)} if sample["bin"] else {})
 
 
 def webdataset(root, batch, workers, own_loader=True, **options):
     import webdataset as wds
 
     urls = sorted(map(str, (root / "tars").glob("part-*.tar")))
-    dataset = wds.WebDataset(urls, shardshuffle=False, nodesplitter=wds.split_by_node, empty_check=False).map(_id_of)
+    dataset = wds.WebDataset(urls, shardshuffle=False, nodesplitter=wds.split_by_node, empty_check=False).map(_decoded)
     return (wds.WebLoader if own_loader else DataLoader)(dataset, batch_size=batch, num_workers=workers, **options)
 
 
-def nodes(size, batch, workers, collate=None):
+def nodes(size, batch, workers, read=lambda index: {"id": index}):
     from torch.utils.data import DistributedSampler, default_collate
     from torchdata import nodes as tn
 
     indices = tn.SamplerWrapper(DistributedSampler(range(size), world_size(), rank()))
-    rows = tn.Batcher(tn.Mapper(indices, lambda index: {"id": index}), batch, drop_last=False)
-    return tn.Loader(tn.ParallelMapper(rows, collate or default_collate, num_workers=workers))
+    rows = tn.Batcher(tn.Mapper(indices, read), batch, drop_last=False)
+    return tn.Loader(tn.ParallelMapper(rows, default_collate, num_workers=workers))
 
 
 def ids_in(batch):

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 from accelerate_dl_patch import RankError
 from accelerate_dl_patch.checkpoint.encoding import TAG, decode, encode, from_bytes, to_bytes
+from accelerate_dl_patch.checkpoint.position import FORMAT
 
 from .data import Numbers, StatefulStream, Stream
 from .harness import Script, alone, make_accelerator, messages, needs_accelerate, on_ranks, outcome, rank
@@ -47,7 +48,7 @@ class Trap:
 
 def plant_trap(path):
     body = to_bytes({"position": Trap(path.parent / "sprung")})
-    path.write_bytes(f"accelerate_dl_patch 1 {hashlib.sha256(body).hexdigest()}\n".encode() + body)
+    path.write_bytes(f"accelerate_dl_patch {FORMAT} {hashlib.sha256(body).hexdigest()}\n".encode() + body)
 
 
 DAMAGE = {
@@ -55,7 +56,10 @@ DAMAGE = {
     "empty": (lambda path: path.write_bytes(b""), "truncated or damaged"),
     "flipped": (lambda path: rewrite(path, lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:]), "checksum"),
     "missing": (Path.unlink, "rank1.bin is missing"),
-    "newer": (lambda path: rewrite(path, lambda data: data.replace(b"patch 1 ", b"patch 2 ", 1)), "Upgrade"),
+    "newer": (
+        lambda path: rewrite(path, lambda data: data.replace(b"patch %d " % FORMAT, b"patch %d " % (FORMAT + 1), 1)),
+        "Upgrade",
+    ),
     "code": (plant_trap, "cannot be loaded safely"),
     "unfinished": (lambda path: (path.parent / "dl_position_unfinished_rank1").touch(), "never finished"),
     "mixed": (lambda path: shutil.copy(path.parent.parent / "later" / path.name, path), "different saves"),

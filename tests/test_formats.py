@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from accelerate_dl_patch.checkpoint.position import FORMAT
 
+from . import library_data
 from .data import StatefulStream, noisy_collate
 from .harness import Script, on_ranks
 from .loaders import ALL
@@ -27,6 +28,8 @@ SCRIPTS = {
     "indexed": Script(lambda: ALL["generator"](num_workers=1), 2),
     "stream": Script(lambda: DataLoader(StatefulStream(23), 3, collate_fn=noisy_collate)),
     "datasets": Script(shuffled_rows),
+    "nodes": Script(lambda: library_data.nodes(12, 3, 0)),
+    "nodes-last-batch": Script(lambda: library_data.nodes(6, 3, 0)),
 }
 
 

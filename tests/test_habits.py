@@ -184,6 +184,20 @@ def test_a_whole_pass_inside_the_loop_does_not_move_the_position():
     assert alone(run) == [(0, step) for step in range(1, 6)]
 
 
+def test_a_look_at_the_data_before_the_first_checkpoint_costs_no_batch(tmp_path):
+    def script(save, load):
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(DataLoader(range(12), 2, shuffle=True))
+        next(iter(loader))
+        loader.set_epoch(0)
+        accelerator.save_state(save) if save else accelerator.load_state(load)
+        return [batch.tolist() for batch in loader]
+
+    straight, resumed = straight_and_resumed(script, tmp_path)
+    assert len(straight) == 6
+    assert resumed == straight
+
+
 def test_an_iterator_left_over_from_a_look_does_not_hold_the_position():
     def run():
         loader = make_accelerator().prepare(DataLoader(range(5)))

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import CheckpointError
 from .encoding import decode, encode
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_KEY = "accelerate_dl_patch_format"
 
 _NAMES = {
@@ -49,6 +49,8 @@ class Position:
         check_format(state[FORMAT_KEY])
         try:
             position = cls(**{field.name: decode(state[field.name]) for field in fields(cls)})
+            if state[FORMAT_KEY] == 1:
+                _migrate_format_1(position)
             if type(position.epoch) is not int or type(position.step) is not int or position.step < 0:
                 raise ValueError(f"epoch {position.epoch!r}, step {position.step!r}")
         except Exception as error:
@@ -84,6 +86,13 @@ class Position:
         if mid_epoch or not differences:
             return self
         return replace(self, under_way=None, step=self.step if self.finished else 0)
+
+
+def _migrate_format_1(position: Position) -> None:
+    """It held less of the history of another library's loader."""
+    for history in (position.carry, position.under_way and position.under_way["start"]):
+        if history and "between" in history:
+            history.update(passes=(), generator=None)
 
 
 def _may_differ(key: str, saved: Mapping[str, Any], now: Mapping[str, Any], mid_epoch: bool) -> bool:

@@ -126,6 +126,8 @@ class Loader(Facade):
 
     def set_epoch(self, epoch: int) -> None:
         self._progress.iteration = epoch
+        if not self._source.continues:
+            self._progress.forget_look()
         self._source.set_epoch(epoch)
 
     @property
@@ -187,7 +189,7 @@ class Loader(Facade):
         """Make the next iteration continue at a position from `state_dict`."""
         own_format = isinstance(state_dict, Mapping) and FORMAT_KEY in state_dict
         if not own_format and isinstance(self._source, NativeSource):
-            self._source.adapter.restore(state_dict)
+            self._source.load_own(state_dict)
         else:
             self._adopt(self._read_state(state_dict), continues=True)
 

@@ -42,6 +42,8 @@ class Epoch:
         with self._rerun.active() if self._rerun else nullcontext():
             if ahead.cursor is None:
                 ahead.open(self._open)
+            if ahead.cursor is not None and (plan.saved is None or plan.saved.epoch != self.number):
+                ahead.cursor.begin_pass(ahead.mark)
             if saved:
                 feed.restore(saved["feed"])
             if plan.advance:

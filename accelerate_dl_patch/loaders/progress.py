@@ -31,6 +31,12 @@ class Progress:
         self.iteration = position.next_epoch
         self.open = []  # A loop that rolls back from the inside has no more say.
 
+    def forget_look(self) -> None:
+        """The script is about to begin a loop, so one that it has left after one batch was only a look at the data."""
+        look = self.latest
+        if look is not None and look.closed and not look.finished and (look.step == 1 or self.loaded is not None):
+            self.latest = None
+
     def take_empty_rest(self, first_step: int | None) -> bool:
         """Whether a script that saved on an epoch's last batch is now asking for the rest of that epoch."""
         loaded = self.loaded

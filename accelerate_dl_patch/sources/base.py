@@ -56,6 +56,9 @@ class Cursor(ABC):
         """Before the first `pull`: pass over batches without reading them, if that is possible."""
         return False
 
+    def begin_pass(self, mark: Any) -> None:  # noqa: B027
+        """A pass starts at `mark`, which is the top unless the source `continues`."""
+
     def caught_up(self) -> None:  # noqa: B027
         """After a seek: the pass has read as far as the saved one had."""
 

@@ -2,26 +2,23 @@
 
 from collections.abc import Generator
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import CheckpointError
 from ..messages import replaying, warn_once
 from ..state import rng
-from ..state.drift import Drift
 from ..state.frozen import Frozen
 from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State, only_next
+from .history import History
 from .libraries import LoaderAdapter
 
 
 class NativeSource(Source):
     def __init__(self, adapter: LoaderAdapter) -> None:
         self.adapter, self.loader, self.continues = adapter, adapter.loader, adapter.continues
-        self.between: Frozen | None = None  # the library's state after the latest finished pass
+        self.history = History(adapter)
+        self.saved: State | None = None  # what the latest checkpoint that was loaded has carried
         self._inherited = False
-        self._launch: rng.RngState | None = None  # from which persistent workers were seeded
-        # Counters such as WebDataset's epoch, unless the adapter has taken charge of what outlasts an epoch.
-        in_charge = adapter.has_state() or type(adapter).state_between_epochs is not LoaderAdapter.state_between_epochs
-        self._drift = None if in_charge else Drift(adapter.loader, limit=0)
 
     @property
     def seekable(self) -> bool:
@@ -46,31 +43,30 @@ class NativeSource(Source):
             super().set_epoch(epoch)
 
     def open(self, epoch: int, read_ahead: int, start: State | None, place: State | None, seek: bool) -> Cursor:
-        goal = _Mark(*place["mark"]) if place and seek else _Mark()
+        origin = start.get("origin", ()) if start else ()
+        goal = _Mark(*(place["mark"] if place and seek else origin))
         tape = rng.Tape(TAPE_MEMORY * 2 + read_ahead, place["tape"] if place and place["exact"] else ())
         if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
             return _NativeCursor(self, start, goal, tape)
         restore, self._inherited = start is not None or self._inherited, False
-        if start is None:
-            start = self.carry()
-        elif self._drift:
-            self._drift.restore(start["drift"])
-        # In the saved run the workers were alive already, so starting them must cost no draw.
-        launch = start["launch"] if restore else None
-        if getattr(self.loader, "persistent_workers", False):
-            self._launch = start["launch"] or rng.capture()
-        if restore and (state := goal.anchor or start["between"]):
-            with rng.Rerun(launch or rng.capture()).active():
-                self.adapter.restore(state.thaw())
+        start = start or self.carry()
+        launch = self.history.retrace(start, goal.anchor) if restore else None
+        self.history.begin(start)
         return _NativeCursor(self, start, goal, tape, launch)
 
     def carry(self) -> State:
-        return {"between": self.between, "launch": self._launch, "drift": self._drift and self._drift.capture()}
+        return self.history.capture()
 
     def inherit(self, carry: State, exact: bool) -> None:
-        self.between, self._launch, self._inherited = carry["between"], carry["launch"], True
-        if self._drift:
-            self._drift.restore(carry["drift"])
+        self.history.adopt(carry)
+        self.saved, self._inherited = carry, True
+
+    def load_own(self, state: Any) -> None:
+        """Take a state that the library has made."""
+        between = Frozen(state)
+        self.adapter.restore(state)
+        self.history.adopt(self.carry() | {"between": between, "passes": ()})
+        self._inherited = False
 
 
 class _Mark(NamedTuple):
@@ -98,27 +94,29 @@ class _NativeCursor(Cursor):
     def _read(self, goal: int, anchored: int, anchor: Frozen | None, is_end: bool) -> Generator[Item, None, None]:
         if is_end:
             return
-        source, adapter, end = self._source, self._source.adapter, object()
-        every = adapter.snapshot_every if source.seekable else None
+        adapter, history, run, end = self._source.adapter, self._source.history, self._tape.run, object()
+        every = adapter.snapshot_every if self._source.seekable else None
         first = count = anchored
         if self._launch is None:
-            batches = only_next(iter(adapter.loader))
+            batches = only_next(adapter.iterate())
         else:
             with rng.Rerun(self._launch).active():
-                batches = only_next(iter(adapter.loader))
+                batches = only_next(adapter.iterate())
                 batches = chain(list(islice(batches, 1)), batches)
         if self.replays:
             warn_once(REPLAY_ADVICE)
         for _ in replaying(goal - count, "batch") if self.replays else range(goal - count):
-            if self._tape.run(count, next, batches, end) is end:
+            if run(count, next, batches, end) is end:
                 raise CheckpointError(
                     f"The loader ended after {count} batches, but the checkpoint was taken after {goal}. "
                     "Resume with the data that it was taken on."
                 )
             count += 1
         candidate: tuple[int, Frozen] | None = None
-        while (batch := self._tape.run(count, next, batches, end)) is not end:
+        history.unfinished = anchor, count - anchored
+        while (batch := run(count, next, batches, end)) is not end:
             count += 1
+            history.unfinished = anchor, count - anchored  # before a newer one: the last batch's may mean anything
             due = every and candidate is None and (anchor is None or count - anchored >= every)
             if due and (state := adapter.state(count - first)) is not None:
                 candidate = count, Frozen(state)
@@ -128,8 +126,7 @@ class _NativeCursor(Cursor):
         self._length = count
         if self._counted:  # The library moves on to its next epoch, but the last batches are not handed out yet.
             self._recent = {at: Frozen(adapter.state(at - first)) for at in range(max(first + 1, count - 2), count)}
-        state = adapter.state_between_epochs()
-        source.between = None if state is None else Frozen(state)
+        history.finish()
 
     def place(self, mark: _Mark) -> State:
         count, first = mark.batches, self.mark.anchored
@@ -138,6 +135,14 @@ class _NativeCursor(Cursor):
         elif self._counted and count > first:
             mark = _Mark(count, count, self._recent.get(count) or Frozen(self._source.adapter.state(count - first)))
         return {"samples": None, "mark": tuple(mark), "tape": self._tape.since(mark.anchored)}
+
+    def begin_pass(self, mark: _Mark) -> None:
+        if mark.batches:
+            self.start = {**self.start, "origin": self.place(mark)["mark"]}
+
+    def caught_up(self) -> None:
+        if self._source.saved is not None:  # Restoring has drawn from it in another way than the saved run had.
+            self._source.history.restore_generator(self._source.saved)
 
     def close(self) -> None:
         self._items.close()

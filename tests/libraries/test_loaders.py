@@ -1,4 +1,4 @@
-"""Loaders that shard themselves, with the real libraries. `nox -s libraries` installs them."""
+"""Loaders that shard themselves."""
 
 import itertools
 import json
@@ -9,15 +9,12 @@ import torch
 
 from accelerate_dl_patch import LoaderAdapter, register_adapter
 
-from . import library_data as make
-from .docs import ROOT, run_samples
-from .harness import Script, alone, make_accelerator, messages, on_ranks, outcome, rank
-from .library_data import ids_in
+from .. import library_data as make
+from ..docs import ROOT, run_samples
+from ..harness import Script, alone, make_accelerator, messages, on_ranks, outcome, rank
+from ..library_data import ids_in
+from .conftest import BATCH, SIZE, cases, in_turn, saver
 
-for library in ("megatron.energon", "streaming", "litdata", "webdataset", "torchdata.nodes"):
-    pytest.importorskip(library)
-
-SIZE, BATCH = 72, 3
 LOADERS = {
     "energon": make.energon,
     "energon, plain": partial(make.energon, savable=False),
@@ -31,32 +28,6 @@ LOADERS = {
     "nodes": lambda root, batch, workers: make.nodes(SIZE, batch, workers),
 }
 REPLAYED = {"energon, plain", "webloader", "webdataset"}
-# Mosaic's processes find each other through shared memory with fixed names, so its tests take turns.
-in_turn = pytest.mark.xdist_group("mosaic")
-
-
-def cases(names):
-    return [pytest.param(name, marks=in_turn if "mosaic" in name else ()) for name in names]
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("libraries")
-    alone(make.write_all, folder, SIZE, patched=False)
-    return folder
-
-
-@pytest.fixture(autouse=True)
-def _forget_killed_ranks(request):
-    yield
-    from streaming.base.util import clean_stale_shared_memory
-
-    if request.node.get_closest_marker("xdist_group"):
-        alone(clean_stale_shared_memory, patched=False)
-
-
-def saver(folder, *cuts):
-    return lambda accelerator, cut: cut in cuts and accelerator.save_state(folder / str(cut))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -103,12 +74,6 @@ def test_it_yields_what_it_would_natively(name, root):
 def test_the_loaders_own_methods_stay_reachable(root):
     loader = partial(make.energon, root, BATCH, 0)
     assert alone(lambda: make_accelerator().prepare(loader()).config()["type"]) == "SavableDataLoader"
-
-
-def test_a_combined_litdata_dataset_resumes(root, tmp_path):
-    script = Script(partial(make.litdata_combined, root, BATCH, 0), 2, epochs=2, describe=ids_in)
-    whole = on_ranks(2, lambda: script.run(save=saver(tmp_path, (0, 20))))
-    assert on_ranks(2, script.run, tmp_path / "(0, 20)", (0, 20)) == [log[20:] for log in whole]
 
 
 def test_unequal_shards_end_together(root):
@@ -161,7 +126,7 @@ def as_tokens(rows):
 
 @pytest.mark.parametrize("name", cases(["mosaic", "litdata"]))
 def test_trainer_resumes_their_datasets(name, root, tmp_path):
-    from .test_trainer import make_trainer
+    from ..test_trainer import make_trainer
 
     def run(resume):
         options = {"per_device_train_batch_size": BATCH, "max_steps": 20, "dataloader_num_workers": 2}

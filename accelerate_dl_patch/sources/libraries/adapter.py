@@ -1,5 +1,6 @@
 """The protocol for loaders of other libraries."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ...state.declared import declares_state
@@ -19,6 +20,8 @@ class LoaderAdapter:
     elastic = False
     #: Whether `iter(loader)` goes on where a broken-off loop stopped, rather than starting an epoch.
     continues = False
+    #: Whether `state_between_epochs` may also be asked during a pass, or after one that was broken off.
+    counts_epochs = False
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -32,6 +35,10 @@ class LoaderAdapter:
         """Whether each rank reads its own part. If not, rank 0 dispatches. None leaves it to `dispatch_batches`."""
         return None
 
+    def iterate(self) -> Iterator[Any]:
+        """Begin a pass."""
+        return iter(self.loader)
+
     def has_state(self) -> bool:
         return declares_state(self.loader)
 
@@ -44,7 +51,10 @@ class LoaderAdapter:
         return True
 
     def state_between_epochs(self) -> Any:
-        """The state from which the next epoch starts, asked for once an epoch is over. None if there is none."""
+        """The state from which the next epoch starts, asked for once an epoch is over.
+
+        With None, a resume gets there by reading on from the last `state` of the epoch before.
+        """
         return None
 
     def restore(self, state: Any) -> None:

@@ -1,6 +1,7 @@
 """Megatron-Energon."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from ...errors import CheckpointError
@@ -10,11 +11,11 @@ from .adapter import LoaderAdapter, derives_from
 
 class EnergonAdapter(LoaderAdapter):
     snapshot_every = 48  # A state is a round trip to every worker.
+    continues = True
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self.continues = self.has_state()
-        self._epochs = 0
+        self._iterated, self._epochs = False, 0
         self._counts: list[int] = []
 
     @classmethod
@@ -23,6 +24,10 @@ class EnergonAdapter(LoaderAdapter):
 
     def is_sharded(self) -> bool:
         return self.loader.worker_config.world_size > 1
+
+    def iterate(self) -> Iterator[Any]:
+        self._iterated = True
+        return iter(self.loader)
 
     def has_state(self) -> bool:
         return hasattr(self.loader, "save_state_rank")
@@ -44,12 +49,12 @@ class EnergonAdapter(LoaderAdapter):
         return self.loader.save_state_rank() if self.has_state() else self._epochs
 
     def restore(self, state: Any) -> None:
-        if getattr(self.loader, "_has_workers", False) or self._epochs:
+        if getattr(self.loader, "_has_workers", False) or self._iterated:
             raise CheckpointError("Energon cannot restore a loader that has been iterated. Build a new loader.")
         if self.has_state():
             self.loader.restore_state_rank(state)
             return
         warn_once("Energon's get_loader has no state, so earlier epochs are replayed too. Use get_savable_loader.")
         for _ in replaying(state, "epoch"):
-            deque(self.loader, maxlen=0)
+            deque(self.iterate(), maxlen=0)
         self._epochs = state

@@ -1,97 +1,24 @@
 """LitData."""
 
+from collections.abc import Iterator
 from copy import deepcopy
+from itertools import chain, islice
 from typing import Any
 
+import torch
+
+from ...messages import warn_once
+from . import litdata_mix
 from .adapter import LoaderAdapter, derives_from
 
 
-def _is_single_dataset(dataset: Any) -> bool:
+def _is_single(dataset: Any) -> bool:
     return derives_from(dataset, "litdata.streaming", "StreamingDataset")
 
 
-class LitDataAdapter(LoaderAdapter):
-    """`StreamingDataLoader`."""
-
-    snapshot_every = None
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
-        self.elastic = self.has_state()
-        self._offset = 0
-
-    @classmethod
-    def matches(cls, loader: Any) -> bool:
-        return derives_from(loader, "litdata.streaming", "StreamingDataLoader")
-
-    def is_sharded(self) -> bool:
-        return True
-
-    def has_state(self) -> bool:
-        # With workers, a combined dataset's own state resumes to other batches than the saved run went on to.
-        return _is_single_dataset(self.loader.dataset) and hasattr(self.loader, "_num_samples_yielded_streaming")
-
-    def state(self, batches: int) -> Any:
-        loader = self.loader
-        samples = self._offset + batches * loader.batch_size
-        return {
-            "dataset": _dataset_state(loader, samples) | {"current_epoch": loader.current_epoch},
-            "current_epoch": loader.current_epoch,
-            "num_samples_yielded": samples,
-            "latest_worker_idx": (samples // loader.batch_size - 1) % max(loader.num_workers, 1),
-        }
-
-    def state_between_epochs(self) -> Any:
-        self._offset = 0
-        return {"current_epoch": self.loader.current_epoch}
-
-    def restore(self, state: Any) -> None:
-        if "dataset" in state:
-            self.loader.load_state_dict(state)
-            self._offset = self.loader._num_samples_yielded_streaming
-        else:
-            self.loader.current_epoch, self.loader.restore, self._offset = state["current_epoch"], False, 0
-
-
-class LitDatasetAdapter(LoaderAdapter):
-    """A LitData dataset in a plain `DataLoader`."""
-
-    snapshot_every = 32
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
-        self._offset = 0
-        # What its own loader would tell it. Without this it splits the data as if for batches of one.
-        loader.dataset.set_batch_size(loader.batch_size or 1)
-        loader.dataset.set_num_workers(loader.num_workers)
-
-    @classmethod
-    def matches(cls, loader: Any) -> bool:
-        return derives_from(loader, "torch.utils.data", "DataLoader") and derives_from(
-            loader.dataset, "litdata.streaming"
-        )
-
-    def is_sharded(self) -> bool:
-        return True
-
-    def has_state(self) -> bool:
-        return _is_single_dataset(self.loader.dataset)
-
-    def state(self, batches: int) -> Any:
-        if batches % max(self.loader.num_workers, 1):  # A plain loader always starts with its first worker.
-            return None
-        return _dataset_state(self.loader, self._offset + batches * (self.loader.batch_size or 1))
-
-    def state_between_epochs(self) -> Any:
-        dataset, self._offset = self.loader.dataset, 0
-        dataset.reset_state_dict()  # Workers reset only their own copies.
-        return {"current_epoch": dataset.current_epoch} if self.has_state() else None
-
-    def restore(self, state: Any) -> None:
-        dataset, self._offset = self.loader.dataset, state.get("num_samples_yielded", 0)
-        dataset.reset_state_dict()
-        dataset.set_epoch(state["current_epoch"])
-        dataset.load_state_dict(state if self._offset else {})
+def _parts(dataset: Any) -> list[Any]:
+    """The datasets that read. Each counts its own epochs."""
+    return getattr(dataset, "_datasets", [dataset])
 
 
 def _dataset_state(loader: Any, samples: int) -> dict[str, Any]:
@@ -100,3 +27,162 @@ def _dataset_state(loader: Any, samples: int) -> dict[str, Any]:
     state = deepcopy(dataset.state_dict(samples, loader.num_workers, loader.batch_size or 1))
     dataset._state_dict = loaded
     return state
+
+
+class _LitData(LoaderAdapter):
+    """LitData keeps a loaded state until a pass gets to its end, and so would resume there after every `break`."""
+
+    counts_epochs = True
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._offset = 0  # samples before the present pass's first batch
+        self._is_open = False  # whether the latest pass has not got to its end
+        self._unread = False  # whether a state is loaded that no pass has started from
+        self._stale = False  # whether the latest pass has started from one, and not got to its end
+
+    def is_sharded(self) -> bool:
+        return True
+
+    def iterate(self) -> Iterator[Any]:
+        relaunches = self._stale and self.loader.persistent_workers
+        if self._stale:
+            self.restore(self.state_between_epochs())
+        if not self._unread:
+            self._offset = 0
+        self._stale, self._unread = self._unread, False
+        batches = self._begin()
+        self._is_open = True
+        if relaunches:  # A run that never stopped would have kept its workers, and drawn no seed.
+            with torch.random.fork_rng(devices=[]):
+                batches = chain(list(islice(batches, 1)), batches)
+        yield from batches
+        self._is_open = self._stale = False
+        self._end()
+
+    def _begin(self) -> Iterator[Any]:
+        yield from self.loader
+
+    def _end(self) -> None:
+        pass
+
+    def restore(self, state: Any) -> None:
+        self.loader.dataset.reset_state_dict()
+        self.loader._iterator = None  # Persistent workers have their own copies.
+        self._offset, self._is_open, self._unread, self._stale = 0, False, False, False
+        if self.loader.persistent_workers and not litdata_mix.ends_all_parts(self.loader.dataset):
+            warn_once(
+                "The parts of this LitData dataset count their epochs inside the persistent workers, so after a resume "
+                "they may be shuffled as in another epoch. Turn persistent_workers off."
+            )
+        for part, epoch in zip(_parts(self.loader.dataset), state.get("epochs", ()), strict=False):
+            part.set_epoch(epoch)
+
+    def _epochs(self) -> dict[str, Any]:
+        return {"epochs": [part.current_epoch for part in _parts(self.loader.dataset)]}
+
+
+class LitDataAdapter(_LitData):
+    """`StreamingDataLoader`."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self.elastic = _is_single(loader.dataset) and hasattr(loader, "_num_samples_yielded_streaming")
+        self.snapshot_every = None if self.elastic else 16
+        self._dropped: int | None = None  # samples of all ranks that were read before the epoch was dealt out anew
+
+    @classmethod
+    def matches(cls, loader: Any) -> bool:
+        return derives_from(loader, "litdata.streaming", "StreamingDataLoader")
+
+    def has_state(self) -> bool:
+        return self.elastic or litdata_mix.can_skip(self.loader)
+
+    def _begin(self) -> Iterator[Any]:
+        if self._is_open and self.loader.persistent_workers:
+            self.loader.current_epoch -= 1  # to stay in step with the workers, which count only whole epochs
+        if not self._stale:
+            self._dropped = None
+        return litdata_mix.batches_after(self.loader, 0 if self.elastic else self._offset)
+
+    def state(self, batches: int) -> Any:
+        loader = self.loader
+        samples, epoch = self._offset + batches * loader.batch_size, loader.current_epoch
+        if not self.elastic:
+            return {"current_epoch": epoch - 1, "skip": samples} if litdata_mix.is_even(loader, samples) else None
+        dataset = _dataset_state(loader, samples) | {"current_epoch": epoch}
+        if self._dropped is not None:  # Only the workers' copies would say so.
+            dataset.update(resume_mode="elastic", sample_in_epoch=self._dropped + samples * dataset["world_size"])
+        turn = (samples // loader.batch_size - 1) % max(loader.num_workers, 1)
+        return {"dataset": dataset, "current_epoch": epoch, "num_samples_yielded": samples, "latest_worker_idx": turn}
+
+    def state_between_epochs(self) -> Any:
+        loader = self.loader
+        if litdata_mix.cycles_on(loader.dataset):
+            return self._epochs() | {"cycling": deepcopy(loader.state_dict())}
+        return {"current_epoch": loader.current_epoch - (self._is_open and loader.persistent_workers)}
+
+    def restore(self, state: Any) -> None:
+        super().restore(state)
+        loader = self.loader
+        if "dataset" in state:
+            self._load(state)
+        elif "cycling" in state:
+            loader.load_state_dict(state["cycling"])
+            loader.restore = False
+        else:
+            loader.current_epoch, loader.restore, self._offset = state["current_epoch"], False, state.get("skip", 0)
+            self._unread = self._offset > 0
+
+    def _load(self, state: dict[str, Any]) -> None:
+        loader, saved = self.loader, state["dataset"]
+        world = loader.dataset.distributed_env.world_size if self.elastic else None
+        layout = (saved.get("world_size"), saved.get("num_workers"), saved.get("batch_size"))
+        # LitData would take an epoch that it has dealt out anew once for one to deal out again, and lose count.
+        dealt = saved.get("resume_mode") == "elastic" and layout == (world, loader.num_workers or 1, loader.batch_size)
+        loader.load_state_dict(state | {"dataset": saved | {"resume_mode": None}} if dealt else state)
+        if dealt:
+            loader.dataset._state_dict["resume_mode"] = "elastic"
+            loader.dataset._elastic_drop_first = saved["sample_in_epoch"] - saved["num_samples_yielded"] * world
+        self._offset, self._unread = loader._num_samples_yielded_streaming, True
+        self._dropped = getattr(loader.dataset, "_elastic_drop_first", None)
+
+
+class LitDatasetAdapter(_LitData):
+    """A LitData dataset in a plain `DataLoader`."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        # What its own loader would tell it. Without this it splits the data as if for batches of one.
+        loader.dataset.set_batch_size(loader.batch_size or 1)
+        loader.dataset.set_num_workers(loader.num_workers)
+
+    @classmethod
+    def matches(cls, loader: Any) -> bool:
+        is_plain = derives_from(loader, "torch.utils.data", "DataLoader")
+        return is_plain and derives_from(loader.dataset, "litdata.streaming")
+
+    def has_state(self) -> bool:
+        return _is_single(self.loader.dataset)
+
+    def _end(self) -> None:
+        dataset = self.loader.dataset
+        dataset.reset_state_dict()  # Workers see only to their own copies.
+        for part in _parts(dataset) if self.loader.persistent_workers else ():
+            part.current_epoch += 1
+
+    def state(self, batches: int) -> Any:
+        if batches % max(self.loader.num_workers, 1):  # A plain loader always starts with its first worker.
+            return None
+        return _dataset_state(self.loader, self._offset + batches * (self.loader.batch_size or 1))
+
+    def state_between_epochs(self) -> Any:
+        return self._epochs()
+
+    def restore(self, state: Any) -> None:
+        super().restore(state)
+        if "current_epoch" in state:
+            self.loader.dataset.set_epoch(state["current_epoch"])
+        if samples := state.get("num_samples_yielded"):
+            self.loader.dataset.load_state_dict(state)
+            self._offset, self._unread = samples, True

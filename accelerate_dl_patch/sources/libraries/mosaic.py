@@ -7,7 +7,7 @@ from .adapter import LoaderAdapter, derives_from
 
 class MosaicAdapter(LoaderAdapter):
     snapshot_every = None
-    elastic = True
+    elastic = counts_epochs = True
 
     @classmethod
     def matches(cls, loader: Any) -> bool:

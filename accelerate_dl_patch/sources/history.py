@@ -1,0 +1,113 @@
+"""How to bring a new loader of another library to where its earlier passes have left the present one.
+
+Libraries count epochs in many places, and their states from after an epoch's end often mean something else. So unless
+the adapter names the state from which the next pass starts, an earlier state is kept, with the reads that followed.
+"""
+
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..messages import warn_once
+from ..state import rng
+from ..state.drift import Drift
+from ..state.frozen import Frozen
+from ..state.nearby import nearby
+from .base import State, only_next
+from .libraries import LoaderAdapter
+
+
+class History:
+    def __init__(self, adapter: LoaderAdapter) -> None:
+        self._adapter, loader = adapter, adapter.loader
+        self._between: Frozen | None = None
+        self._passes: tuple[int | None, ...] = ()  # the batches that each has read since then; None for all
+        self.unfinished: tuple[Frozen | None, int] | None = None  # a state in the latest pass, and the reads since
+        self._begun = 0  # passes over this very object
+        self._launch: rng.RngState | None = None  # from which persistent workers were seeded
+        # Counters such as WebDataset's epoch, unless the adapter has taken charge of what outlasts an epoch.
+        in_charge = adapter.has_state() or type(adapter).state_between_epochs is not LoaderAdapter.state_between_epochs
+        self._drift = None if in_charge else Drift(loader, limit=0)
+        # The torch loader that runs the workers, which a `WebLoader` has inside.
+        self._inner: Any = next((each for each in nearby(loader).values() if isinstance(each, DataLoader)), loader)
+
+    @property
+    def _generator(self) -> torch.Generator | None:
+        return self._inner.generator if isinstance(self._inner, DataLoader) else None
+
+    def capture(self) -> State:
+        between, passes = self._between, self._passes
+        if self.unfinished is not None:
+            between, passes = self._after(*self.unfinished, ended=False)
+        return {
+            "between": between,
+            "passes": passes,
+            "launch": self._launch,
+            "drift": self._drift and self._drift.capture(),
+            "generator": self._generator and rng.generator_bytes(self._generator),
+        }
+
+    def _after(self, anchor: Frozen | None, reads: int, ended: bool) -> tuple[Frozen | None, tuple[int | None, ...]]:
+        adapter = self._adapter
+        if (ended or adapter.counts_epochs) and (state := adapter.state_between_epochs()) is not None:
+            return Frozen(state), ()
+        if adapter.has_state() and adapter.snapshot_every and not adapter.continues:
+            between, passes = (self._between, self._passes) if anchor is None else (anchor, ())
+            return between, (*passes, None if ended else reads)
+        if self._drift and self._launch:
+            # Workers' copies of a stream count the passes that they begin. For other data, one pass starts the workers.
+            streams = isinstance(getattr(self._inner, "dataset", None), IterableDataset)
+            return None, (*self._passes, 1) if streams else (1,)
+        return None if ended else self._between, ()
+
+    def finish(self) -> None:
+        assert self.unfinished is not None
+        (self._between, self._passes), self.unfinished = self._after(*self.unfinished, ended=True), None
+
+    def begin(self, start: State) -> None:
+        """A pass starts from what `capture` has returned."""
+        self._between, self._passes, self.unfinished = start["between"], start["passes"], None
+        self._begun += 1
+        persistent = getattr(self._inner, "persistent_workers", False)
+        self._launch = start["launch"] or (rng.capture() if persistent else None)
+
+    def adopt(self, captured: State) -> None:
+        """Take over an earlier run's history. The loader follows in `retrace`."""
+        self._between, self._passes, self._launch = captured["between"], captured["passes"], captured["launch"]
+        self.unfinished = None
+        self._restore_attributes(captured)
+
+    def retrace(self, start: State, anchor: Frozen | None) -> rng.RngState | None:
+        """Make the next pass begin at `start`, or go on at its `anchor`. Returns what has to seed its workers."""
+        state, passes = (start["between"], start["passes"]) if anchor is None else (anchor, ())
+        self._restore_attributes(start)
+        if self._drift and start["launch"] and isinstance(self._inner, DataLoader):
+            self._inner._iterator = None  # New workers start from the attributes.
+        elif state is None and not self._drift:
+            if self._begun > len(passes):
+                warn_once(
+                    "This loader has been iterated, and has no state from before its first batch to go back to, so "
+                    "the epoch may get another order. Load the checkpoint before the first iteration."
+                )
+            passes = passes[self._begun :]
+        # The saved run had done all this, so it must cost no draw.
+        with rng.Rerun(start["launch"] or rng.capture()).active():
+            if state is not None:
+                self._adapter.restore(state.thaw())
+            for reads in passes:
+                for _ in islice(only_next(self._adapter.iterate()), reads):
+                    pass
+        if passes:
+            self._restore_attributes(start)
+        return None if passes else start["launch"]
+
+    def _restore_attributes(self, captured: State) -> None:
+        if self._drift:
+            self._drift.restore(captured["drift"])
+        self.restore_generator(captured)
+
+    def restore_generator(self, captured: State) -> None:
+        if captured["generator"] and self._generator:
+            rng.set_generator(self._generator, captured["generator"])

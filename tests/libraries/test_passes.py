@@ -1,0 +1,194 @@
+"""What one pass over another library's loader leaves to the next: epochs, broken-off loops, persistent workers."""
+
+from collections import Counter
+from functools import partial
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from accelerate_dl_patch import already_sharded
+
+from .. import library_data as make
+from ..harness import Script, alone, make_accelerator, messages, on_ranks, outcome
+from ..library_data import ids_in
+from .conftest import BATCH, SIZE, cases, saver
+
+PERSISTENT = {"workers": 2, "persistent_workers": True}
+ROWS = [{"id": index} for index in range(SIZE)]
+
+
+def check(script, folder, *cuts):
+    """Each cut resumes to the whole rest. So does one more, which the first resume saves."""
+    whole = on_ranks(script.world, lambda: script.run(save=saver(folder, *cuts)))
+    again = (cuts[0][0], cuts[0][1] + 1)
+    for cut in (*cuts, again):
+        rest = on_ranks(script.world, script.run, folder / str(cut), cut, saver(folder, again))
+        assert rest == [[entry for entry in log if entry[0] > cut] for log in whole], cut
+    return whole
+
+
+def detshuffled(root, batch, workers, own_loader=True, **options):
+    import webdataset as wds
+
+    dataset = make.webdataset(root, batch, 0, own_loader=False).dataset.compose(wds.detshuffle(10, 10, seed=1))
+    return (wds.WebLoader if own_loader else DataLoader)(dataset, batch_size=batch, num_workers=workers, **options)
+
+
+def parallel(root, batch, workers):
+    from litdata import ParallelStreamingDataset, StreamingDataLoader, StreamingDataset
+
+    parts = [StreamingDataset(str(root / "lit"), shuffle=True, seed=seed) for seed in (1, 2)]
+    mixed = ParallelStreamingDataset(
+        parts, length=48, transform=lambda pair: {"id": 100 * pair[0]["id"] + pair[1]["id"]}
+    )
+    return StreamingDataLoader(mixed, batch_size=batch, num_workers=workers)
+
+
+def nodes(root, batch, workers, mixed=False, **options):
+    from torchdata import nodes as tn
+
+    def part(size, offset):
+        return tn.Mapper(tn.SamplerWrapper(DistributedSampler(range(size), 1, 0)), lambda index: ROWS[index + offset])
+
+    weights = {"a": 0.6, "b": 0.4}
+    rows = tn.MultiNodeWeightedSampler({"a": part(30, 0), "b": part(20, 30)}, weights) if mixed else part(66, 0)
+    # 33 batches of two put a snapshot on the last one.
+    return tn.Loader(tn.Mapper(tn.Batcher(rows, 2), torch.utils.data.default_collate), **options)
+
+
+def subclass(root, batch, workers, base=DataLoader, seeded=False, **options):
+    class Own(base):
+        def __iter__(self):
+            return ({"id": batch["id"] + 100} for batch in super().__iter__())
+
+    generator = torch.Generator().manual_seed(1) if seeded else None
+    return already_sharded(Own(ROWS, batch, shuffle=True, num_workers=workers, generator=generator, **options))
+
+
+LOADERS = {
+    "energon, plain": partial(make.energon, savable=False),
+    "mosaic": make.mosaic,
+    "litdata": make.litdata,
+    "litdata, persistent": partial(make.litdata, **PERSISTENT),
+    "litdata, plain": partial(make.litdata, own_loader=False),
+    "litdata, plain, persistent": partial(make.litdata, own_loader=False, **PERSISTENT),
+    "litdata, combined": make.litdata_combined,
+    "litdata, combined, persistent": partial(make.litdata_combined, **PERSISTENT),
+    "litdata, combined, plain": partial(make.litdata_combined, own_loader=False),
+    "litdata, parallel": parallel,
+    "webloader": detshuffled,
+    "webloader, persistent": partial(detshuffled, **PERSISTENT),
+    "webdataset, persistent": partial(detshuffled, own_loader=False, **PERSISTENT),
+    "nodes": nodes,
+    "nodes, mixed": partial(nodes, mixed=True),
+    "nodes, no restart": partial(nodes, restart_on_stop_iteration=False),
+    "subclass, persistent": partial(subclass, **PERSISTENT),
+    "torchdata subclass": partial(subclass, base=StatefulDataLoader),
+    "torchdata subclass, seeded": partial(subclass, base=StatefulDataLoader, seeded=True),
+}
+
+
+def script_for(name, root, **options):
+    build = partial(LOADERS[name], root, BATCH)
+    return Script(build if "persistent" in name else partial(build, workers=0), describe=ids_in, **options)
+
+
+def batches_natively(script):
+    script.start()
+    torch.manual_seed(5)
+    loader = script.make_loader()
+    return [ids_in(batch) for _ in range(script.epochs) for batch in islice(loader, script.cap)]
+
+
+@pytest.mark.parametrize("name", cases(name for name in LOADERS if name not in ("mosaic", "litdata", "energon, plain")))
+def test_later_epochs_resume(name, root, tmp_path):
+    script = script_for(name, root)
+    last = max(cut for cut, *_ in alone(script.run) if cut[0] == 1)
+    check(script, tmp_path, (1, 3), last)
+
+
+@pytest.mark.parametrize("name", cases(name for name in LOADERS if "subclass" not in name and "restart" not in name))
+def test_loops_that_are_broken_off_resume(name, root, tmp_path):
+    style = "by hand" if name in ("mosaic", "nodes", "litdata, plain") else "stateful"
+    script = script_for(name, root, cap=6, style=style, epochs=4)
+    (whole,) = check(script, tmp_path, (1, 3), (1, 6))
+    # The look-ahead moves a cycling dataset on, a plain loader is told its batch size, and Mosaic takes one at a time.
+    if name not in ("litdata, parallel", "litdata, plain, persistent", "mosaic"):
+        assert [ids for _, ids, *_ in whole] == alone(batches_natively, script)
+
+
+def test_an_endless_loader_counts_a_bookmark_from_the_start_of_its_loop(root, tmp_path):
+    loader = partial(make.energon, root, BATCH, 0, endless=True)
+    check(Script(loader, style="by hand", cap=6, describe=ids_in), tmp_path, (1, 3))
+
+
+def test_energon_refuses_to_go_back(root, tmp_path):
+    def run():
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(make.energon(root, BATCH, 0, endless=True))
+        list(islice(loader, 5))
+        accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        return outcome(next, iter(loader))
+
+    assert alone(run).startswith("CheckpointError: Energon cannot restore a loader that has been iterated")
+
+
+@pytest.mark.parametrize("name", ["webloader, persistent", "litdata, persistent", "nodes, mixed"])
+def test_a_loader_that_has_been_iterated_goes_back(name, root, tmp_path):
+    def run():
+        accelerator, loader = script_for(name, root).start()
+        list(loader)
+        accelerator.save_state(tmp_path)
+        went_on = [[ids_in(batch) for batch in loader] for _ in range(2)]
+        accelerator.load_state(tmp_path)
+        return went_on, [[ids_in(batch) for batch in loader] for _ in range(2)]
+
+    went_on, again = alone(run)
+    assert went_on[0] != went_on[1]
+    assert again == went_on
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_litdata_resumes_again_after_a_change_of_ranks(workers, root, tmp_path):
+    script = Script(partial(make.litdata, root, BATCH, workers), epochs=1, describe=ids_in)
+    first = on_ranks(2, lambda: script.run(save=saver(tmp_path, (0, 2))))
+    second = alone(script.run, tmp_path / "(0, 2)", (0, 2), saver(tmp_path, (0, 5)))
+    assert alone(script.run, tmp_path / "(0, 5)", (0, 5), saver(tmp_path, (0, 8))) == second[3:]
+    assert alone(script.run, tmp_path / "(0, 8)", (0, 8)) == second[6:]
+    seen = Counter(sample for log in (first[0][:2], first[1][:2], second) for entry in log for sample in entry[1])
+    assert seen == Counter(range(SIZE))
+
+
+MIXES = {
+    "all": {},
+    "weighted": {"iterate_over_all": False, "weights": [0.7, 0.3]},
+    "per stream": {"batching_method": "per_stream"},
+}
+
+
+@pytest.mark.parametrize(("world", "workers"), [(1, 0), (2, 2)])
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_combined_litdata_dataset_seeks(mix, world, workers, root, tmp_path):
+    def note(sample):
+        with (tmp_path / "reads").open("a") as reads:
+            reads.write(".")
+        return sample
+
+    loader = partial(make.litdata_combined, root, 1 + (mix == "per stream"), workers, mix=MIXES[mix], transform=note)
+    script = Script(loader, world, epochs=1, describe=ids_in)
+    steps = len(on_ranks(world, script.run)[0])
+    whole = check(script, tmp_path, (0, 25), (0, steps - 1))
+    everything = sum(len(entry[1]) for log in whole for entry in log)
+
+    def resume():
+        with messages() as heard:
+            script.run(tmp_path / "(0, 25)", (0, 25))
+        return heard
+
+    (tmp_path / "reads").unlink()
+    assert on_ranks(world, resume)[0][-1].endswith("sought.")
+    assert len((tmp_path / "reads").read_text()) <= everything - 16 * world
