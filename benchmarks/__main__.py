@@ -12,6 +12,8 @@ import accelerate_dl_patch
 import tests.conftest  # noqa: F401  The same environment as the tests' ranks.
 from tests.harness import alone
 
+from .targets import judged
+
 GROUPS = ("overhead", "ranks", "resume", "footprint", "libraries")
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -32,12 +34,16 @@ for group in options.groups or GROUPS:
         for name, value in rows.items():
             if isinstance(value, dict):
                 median, low, high = (1000 * value[key] for key in ("median", "q1", "q3"))
-                ratio = value["median"] / next(iter(rows.values()))["median"]
-                print(f"  {name:28}{median:10.4g} ms  [{low:.4g}, {high:.4g}]  {ratio:.3f}x")
+                ratio = "{median:.3f}x  [{q1:.3f}, {q3:.3f}]".format(**value["ratio"])
+                print(f"  {name:28}{median:10.4g} ms  [{low:.4g}, {high:.4g}]  {ratio}")
             else:
                 print(f"  {name:28}{value:10.6g}")
     if group == "resume":
         module.plot(report[group], options.output / "resume.png")
 if {"resume", "libraries"} & set(report):  # Mosaic's processes were killed, and left their shared memory.
     alone(import_module("streaming.base.util").clean_stale_shared_memory, patched=False)
+report["targets"] = judged(report)
+for title, row in report["targets"].items():
+    verdict = "met" if row["result"] <= row["target"] else "MISSED"
+    print(f"{title:48}{row['result']:6.3f}  target {row['target']:.2f}  {verdict}")
 (options.output / "bench.json").write_text(json.dumps(report, indent=2))

@@ -1,25 +1,31 @@
 """Seconds per batch on one rank."""
 
-from functools import partial
-
 import datasets
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.harness import alone
 
-from .timing import interleave, per_batch, prepared_per_batch
+from .timing import accelerator_for, epochs_side_by_side, summaries
+
+ROUNDS = 9
 
 
-def _compare(make, rounds):
-    contenders = {
-        "bare": lambda: per_batch(make(DataLoader)),
-        "torchdata": lambda: per_batch(make(StatefulDataLoader)),
-        "stock": partial(prepared_per_batch, partial(make, DataLoader), patched=False),
-        "stock, stateful": partial(prepared_per_batch, partial(make, DataLoader), patched=False, stateful=True),
-        "patched, stateful": partial(prepared_per_batch, partial(make, DataLoader), patched=True, stateful=True),
-    }
-    return interleave(contenders, rounds)
+def _compare(make, turn):
+    def prepared(patched, stateful):
+        with accelerator_for(patched, stateful) as accelerator:
+            return accelerator.prepare(make(DataLoader))
+
+    def contenders():
+        return {
+            "bare": make(DataLoader),
+            "torchdata": make(StatefulDataLoader),
+            "stock": prepared(patched=False, stateful=False),
+            "stock, stateful": prepared(patched=False, stateful=True),
+            "patched, stateful": prepared(patched=True, stateful=True),
+        }
+
+    return summaries([epochs_side_by_side(contenders(), turn) for _ in range(ROUNDS + 1)][1:])
 
 
 def _indexed(kind):
@@ -33,6 +39,6 @@ def _stream(kind):
 
 def run():
     return {
-        "per batch, indexed": alone(_compare, _indexed, 11, patched=False, timeout=900),
-        "per batch, datasets stream": alone(_compare, _stream, 11, patched=False, timeout=900),
+        "per batch, indexed": alone(_compare, _indexed, 500, patched=False, timeout=900),
+        "per batch, datasets stream": alone(_compare, _stream, 25, patched=False, timeout=900),
     }
