@@ -130,8 +130,13 @@ def _holds_columns(items: Sequence[Any], rows: int) -> bool:
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    tensor = tensor.contiguous()
+    try:
+        array = tensor.numpy(force=True)
+    except TypeError:  # a dtype that NumPy lacks
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg()
+        array = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    return array.reshape(-1).view(np.uint8)
 
 
 def is_dense(value: Any) -> bool:
