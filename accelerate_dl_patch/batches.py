@@ -65,8 +65,10 @@ def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
     if type(node) is torch.Tensor:
         return node if node.device == device else node.to(device, non_blocking=non_blocking)
     if type(node) is dict:  # the usual batch, at a third of the cost
-        moved = {key: to_device(child, device, non_blocking) for key, child in node.items()}
-        return node if all(map(operator.is_, moved.values(), node.values())) else moved
+        moved = node.copy()
+        for key, child in node.items():
+            moved[key] = to_device(child, device, non_blocking)
+        return moved
     if node is None or isinstance(node, (str, bytes, int, float)):
         return node
     if hasattr(node, "to"):

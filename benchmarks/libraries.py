@@ -5,6 +5,7 @@ Token ids are the cheapest data that people train on, as there is nothing to dec
 
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,37 +15,46 @@ from tests.harness import alone
 
 from .timing import accelerator_for, epochs_side_by_side, interleave, per_batch, summaries
 
+LIBRARIES = ("energon", "mosaic", "litdata", "webdataset", "nodes")
 SIZE, BATCH, TOKENS = 7_680, 32, 2048
-SECONDS, FEWEST_ROUNDS, TURN = 10, 5, 10
+ROUNDS, TURN = 15, 20
+# Short turns are steadier than whole epochs. But workers and Mosaic's threads go on during the other's turn, and
+# Energon freezes the garbage collector for the whole process.
+IDLE_BETWEEN_BATCHES = {("litdata", 0), ("webdataset", 0), ("nodes", 0)}
 
 
-def _compare(build, workers):
+def _compare(build, side_by_side):
     with accelerator_for(True, stateful=True) as accelerator:
-        loaders = {"native": build(BATCH, workers), "prepared": accelerator.prepare(build(BATCH, workers))}
-        warm_up = epochs_side_by_side(loaders, TURN)
-        rounds = max(FEWEST_ROUNDS, int(SECONDS / (sum(warm_up.values()) * SIZE / BATCH)))
-        if workers:  # They would read ahead during the other's turn.
-            return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, 2 * rounds)
-        return summaries([epochs_side_by_side(loaders, TURN) for _ in range(rounds)])
+        native = build()
+        loaders = {"native": native, "prepared": accelerator.prepare(build() if side_by_side else native)}
+        if side_by_side:
+            return summaries([epochs_side_by_side(loaders, TURN) for _ in range(ROUNDS + 1)][1:])
+        return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, ROUNDS)
 
 
 def _read_tokens(path, index):
     return {"id": index, "tokens": np.fromfile(path, np.int32, TOKENS, offset=4 * TOKENS * index)}
 
 
-def _all_libraries(samples, tokens):
+def _measure(samples, tokens, cases):
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         alone(partial(make.write_all, root, SIZE, tokens=tokens), patched=False, timeout=900)
-        builders = {name: partial(getattr(make, name), root) for name in ("energon", "mosaic", "litdata", "webdataset")}
+        builders = {name: partial(getattr(make, name), root) for name in LIBRARIES}
         reading = {"read": partial(_read_tokens, root / "tokens.bin")} if tokens else {}
         builders["nodes"] = partial(make.nodes, SIZE, **reading)
         return {
-            f"{name}, {workers} workers, {samples}": alone(_compare, build, workers, patched=False, timeout=900)
-            for name, build in builders.items()
-            for workers in (0, 2)
+            f"{name}, {workers} workers, {samples}": alone(
+                _compare,
+                partial(builders[name], BATCH, workers),
+                (name, workers) in IDLE_BETWEEN_BATCHES,
+                patched=False,
+                timeout=900,
+            )
+            for name, workers in cases
         }
 
 
 def run():
-    return _all_libraries("tokens", TOKENS) | _all_libraries("integers", 0)
+    quickest = [("litdata", 0), ("nodes", 0)]
+    return _measure("tokens", TOKENS, product(LIBRARIES, (0, 2))) | _measure("integers", 0, quickest)

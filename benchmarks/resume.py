@@ -127,7 +127,9 @@ def _mosaic(loader, step):
     def resume():
         loader.dataset.next_epoch = 0
         state = {"epoch": 0, "sample_in_epoch": step * BATCH, "num_canonical_nodes": 1, "shuffle_seed": 1}
-        return _restoring(lambda: loader, state)
+        seconds = _restoring(lambda: loader, state)
+        loader.dataset._iterator.exit()  # Its threads would go on, at the cost of the next contenders.
+        return seconds
 
     return resume
 

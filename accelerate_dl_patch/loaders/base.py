@@ -96,7 +96,8 @@ class Loader(Facade):
                     break
                 batch = step.batch if device is None else to_device(step.batch, device, non_blocking)
                 epoch.step, epoch.keep, epoch.finished = epoch.step + 1, step.keep, step.last
-                progress.advance(epoch)
+                if progress.latest is not epoch:
+                    progress.advance(epoch)
                 if step.last:
                     self.end_of_dataloader, epoch.last_rows = True, guess_rows(batch)
                     self.remainder = self.remainder if step.remainder is None else step.remainder

@@ -37,9 +37,9 @@ class Lookahead:
             try:
                 if profiler._is_profiler_enabled:
                     with profiler.record_function("enumerate(DataLoader)#accelerate_dl_patch"):
-                        item = self.cursor.pull()
+                        item = next(self.cursor.items, None)
                 else:
-                    item = self.cursor.pull()
+                    item = next(self.cursor.items, None)
             except Exception as error:
                 item, self.error = None, error
             if item is None:
@@ -57,4 +57,4 @@ class Lookahead:
 
     def close(self) -> None:
         if self.cursor is not None:
-            self.cursor.close()
+            self.cursor.items.close()

@@ -1,7 +1,8 @@
 """The contract between a loader and whatever it reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from . import epochs
@@ -19,15 +20,7 @@ REPLAY_ADVICE = (
 
 def only_next(iterator: Any) -> Iterator[Any]:
     """`islice` and `for` call `iter` again, which restarts an object that resets itself there and returns `self`."""
-    return iter(iterator.__next__, _NEVER)
-
-
-class _Never:
-    def __eq__(self, other: object) -> bool:
-        return False  # asked first, so an array is never compared
-
-
-_NEVER = _Never()
+    return chain(map(next, repeat(iterator)))  # `chain` stays at its end, where `map` would ask again.
 
 
 class Item(NamedTuple):
@@ -41,19 +34,16 @@ class Cursor(ABC):
     """One pass over a source."""
 
     start: State  # all that decides this pass's order
-    mark: Any  # the place before the first `pull`
+    mark: Any  # the place before the first item
+    items: Generator[Item, None, None]  # Closing it lets go of workers. `place` goes on working.
     replays = False  # whether reaching that place read the data from the top
-
-    @abstractmethod
-    def pull(self) -> Item | None:
-        """The next batch, or None at the end."""
 
     @abstractmethod
     def place(self, mark: Any) -> State:
         """What `Source.open` needs to continue at a recent `mark`. Its key "samples" counts those before it."""
 
     def jump(self, batches: int) -> bool:
-        """Before the first `pull`: pass over batches without reading them, if that is possible."""
+        """Before the first item: pass over batches without reading them, if that is possible."""
         return False
 
     def begin_pass(self, mark: Any) -> None:  # noqa: B027
@@ -61,10 +51,6 @@ class Cursor(ABC):
 
     def caught_up(self) -> None:  # noqa: B027
         """After a seek: the pass has read as far as the saved one had."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Let go of workers. `place` goes on working."""
 
 
 class Source(ABC):

@@ -30,8 +30,10 @@ class History:
         # Counters such as WebDataset's epoch, unless the adapter has taken charge of what outlasts an epoch.
         in_charge = adapter.has_state() or type(adapter).state_between_epochs is not LoaderAdapter.state_between_epochs
         self._drift = None if in_charge else Drift(loader, limit=0)
-        # The torch loader that runs the workers, which a `WebLoader` has inside.
-        self._inner: Any = next((each for each in nearby(loader).values() if isinstance(each, DataLoader)), loader)
+        # The torch loader that runs the workers, which a `WebLoader` has inside. A walk makes Python slower at the
+        # attributes of what it has visited, so pipelines that need none are spared.
+        parts = nearby(loader).values() if self._drift else ()
+        self._inner: Any = next((part for part in parts if isinstance(part, DataLoader)), loader)
 
     @property
     def _generator(self) -> torch.Generator | None:

@@ -178,10 +178,7 @@ class _IndexedCursor(Cursor):
         source.snapshots = restored or start["readers"] or blank
         self.mark = (dealer.order.samples, dealer.order.checksum, source.snapshots, turn)
         self._unit = isinstance(Samplers(source.loader).own, OneByOne)
-        self._items = (self._from_workers if self._workers else self._from_here)(epoch, restored or blank, turn)
-
-    def pull(self) -> Item | None:
-        return next(self._items, None)
+        self.items = (self._from_workers if self._workers else self._from_here)(epoch, restored or blank, turn)
 
     def _from_here(self, epoch: int, restored: tuple[Frozen | None, ...], turn: int) -> Generator[Item, None, None]:
         reader, order, deal, run = self._reader, self._dealer.order, self._dealer.deal, self._read_tape.run
@@ -237,6 +234,3 @@ class _IndexedCursor(Cursor):
         self._dealer.jump(batches)
         self.mark = (self._dealer.order.samples, self._dealer.order.checksum, *self.mark[2:])
         return True
-
-    def close(self) -> None:
-        self._items.close()

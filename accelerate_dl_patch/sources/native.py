@@ -86,10 +86,7 @@ class _NativeCursor(Cursor):
         self._length = goal.batches if goal.is_end else None
         self._launch = launch
         self._recent: dict[int, Frozen] = {}
-        self._items = self._read(*goal)
-
-    def pull(self) -> Item | None:
-        return next(self._items, None)
+        self.items = self._read(*goal)
 
     def _read(self, goal: int, anchored: int, anchor: Frozen | None, is_end: bool) -> Generator[Item, None, None]:
         if is_end:
@@ -122,13 +119,14 @@ class _NativeCursor(Cursor):
                 candidate = count, Frozen(state)
             if candidate is not None and adapter.can_rely_on_state():
                 (anchored, anchor), candidate = candidate, None
-            yield Item(batch, None, None, _Mark(count, anchored, anchor))
+            yield Item(batch, None, None, (count, anchored, anchor))
         self._length = count
         if self._counted:  # The library moves on to its next epoch, but the last batches are not handed out yet.
             self._recent = {at: Frozen(adapter.state(at - first)) for at in range(max(first + 1, count - 2), count)}
         history.finish()
 
-    def place(self, mark: _Mark) -> State:
+    def place(self, mark: Any) -> State:
+        mark = _Mark(*mark)
         count, first = mark.batches, self.mark.anchored
         if count == self._length:
             mark = _Mark(count, count, None, is_end=True)
@@ -136,13 +134,10 @@ class _NativeCursor(Cursor):
             mark = _Mark(count, count, self._recent.get(count) or Frozen(self._source.adapter.state(count - first)))
         return {"samples": None, "mark": tuple(mark), "tape": self._tape.since(mark.anchored)}
 
-    def begin_pass(self, mark: _Mark) -> None:
-        if mark.batches:
+    def begin_pass(self, mark: Any) -> None:
+        if _Mark(*mark).batches:
             self.start = {**self.start, "origin": self.place(mark)["mark"]}
 
     def caught_up(self) -> None:
         if self._source.saved is not None:  # Restoring has drawn from it in another way than the saved run had.
             self._source.history.restore_generator(self._source.saved)
-
-    def close(self) -> None:
-        self._items.close()

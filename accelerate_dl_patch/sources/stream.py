@@ -161,10 +161,7 @@ class _StreamCursor(Cursor):
         self.replays = any(goal.samples >= per_batch and goal.anchor is None for goal in goals)
         if self.replays:
             warn_once(REPLAY_ADVICE)
-        self._items = (self._from_workers if source.loader.num_workers else self._from_here)(openings, turn)
-
-    def pull(self) -> Item | None:
-        return next(self._items, None)
+        self.items = (self._from_workers if source.loader.num_workers else self._from_here)(openings, turn)
 
     def _rounds(self, count: int, unit: str) -> Any:
         return replaying(count, unit) if self.replays else range(count)
@@ -222,9 +219,6 @@ class _StreamCursor(Cursor):
         source, start = self._source, self._reader.spot.start
         if source.drift and source.saved_values and start:
             source.drift.redo_outside_changes(start.thaw()["drift"]["values"], source.saved_values)
-
-    def close(self) -> None:
-        self._items.close()
 
 
 def _snapshot_interval(loader: DataLoader) -> int:

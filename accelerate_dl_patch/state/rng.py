@@ -53,11 +53,13 @@ _random: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _python = watch.Watched(lambda: array("I", random.getstate()[1]).tobytes(), watch.python_memory)
 _numpy = watch.Watched(_numpy_state, watch.numpy_memory)
 _torch = watch.Watched(lambda: generator_bytes(torch.default_generator), watch.torch_memory)
+_all = watch.Watched(lambda: (_python.get(), _numpy.get(), _torch.get()), watch.all_memory)
 
 
 def capture() -> RngState:
+    python, numpy, cpu = _all.get()
     cuda = generator_bytes(_cuda_generator()) if torch.cuda.is_initialized() else None
-    return (_python.get(), _random.gauss_next), _numpy.get(), _torch.get(), cuda
+    return (python, _random.gauss_next), numpy, cpu, cuda
 
 
 def restore(state: RngState) -> RngState:

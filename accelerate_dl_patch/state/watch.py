@@ -93,3 +93,8 @@ def torch_memory() -> Memory:
         partial(torch.randn, (), generator=trial, device="cpu", dtype=kind) for kind in (torch.float, torch.double)
     ]
     return (view,) if _shows_draws(of_trial, *draws) else ()
+
+
+def all_memory() -> Memory:
+    parts = python_memory(), numpy_memory(), torch_memory()
+    return sum(parts, ()) if all(parts) else ()

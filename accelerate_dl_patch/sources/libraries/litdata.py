@@ -56,15 +56,13 @@ class _LitData(LoaderAdapter):
         if relaunches:  # A run that never stopped would have kept its workers, and drawn no seed.
             with torch.random.fork_rng(devices=[]):
                 batches = chain(list(islice(batches, 1)), batches)
-        yield from batches
-        self._is_open = self._stale = False
-        self._end()
+        return chain(batches, iter(self._end, None))
 
     def _begin(self) -> Iterator[Any]:
-        yield from self.loader
+        return chain(self.loader)  # which calls `iter` only at the first batch
 
     def _end(self) -> None:
-        pass
+        self._is_open = self._stale = False
 
     def restore(self, state: Any) -> None:
         self.loader.dataset.reset_state_dict()
@@ -166,6 +164,7 @@ class LitDatasetAdapter(_LitData):
         return _is_single(self.loader.dataset)
 
     def _end(self) -> None:
+        super()._end()
         dataset = self.loader.dataset
         dataset.reset_state_dict()  # Workers see only to their own copies.
         for part in _parts(dataset) if self.loader.persistent_workers else ():

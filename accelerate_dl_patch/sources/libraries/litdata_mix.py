@@ -7,7 +7,7 @@ counts, and does not redo the choices that were made. So each worker goes throug
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -48,16 +48,15 @@ def is_even(loader: Any, samples: int) -> bool:
 def batches_after(loader: Any, samples: int) -> Iterator[Any]:
     """A pass without its first `samples`, which are an even share of each worker's."""
     batches, init = iter(loader), loader.worker_init_fn
-    if samples and loader.num_workers:
-        loader.worker_init_fn = partial(_start_worker, init, samples // loader.num_workers)
-    elif samples:
+    if samples and not loader.num_workers:
         _skip_once(loader.dataset, samples)
+    if not (samples and loader.num_workers):
+        return batches
+    loader.worker_init_fn = partial(_start_worker, init, samples // loader.num_workers)
     try:
-        first = list(islice(batches, 1))
+        return chain(list(islice(batches, 1)), batches)
     finally:
         loader.worker_init_fn = init
-    yield from first
-    yield from batches
 
 
 def _start_worker(init: Callable[[int], None] | None, samples: int, worker_id: int) -> None:
