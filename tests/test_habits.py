@@ -198,6 +198,18 @@ def test_a_look_at_the_data_before_the_first_checkpoint_costs_no_batch(tmp_path)
     assert resumed == straight
 
 
+def test_one_step_after_a_resume_is_no_look_if_the_next_epoch_follows():
+    def run():
+        loader = make_accelerator(stateful=True).prepare(DataLoader(range(12), 2))
+        list(islice(loader, 4))
+        loader.load_state_dict(loader.state_dict())
+        next(iter(loader))
+        loader.set_epoch(1)
+        return [loader.state_dict()[key] for key in ("epoch", "step")]
+
+    assert alone(run) == [1, 0]
+
+
 def test_an_iterator_left_over_from_a_look_does_not_hold_the_position():
     def run():
         loader = make_accelerator().prepare(DataLoader(range(5)))

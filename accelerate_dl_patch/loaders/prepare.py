@@ -52,13 +52,13 @@ class _Preparation:
             loader.device, loader._talks = self._device(), self._options["even_batches"]
             return loader
         adapter = adapter_for(loader)
-        if (
-            adapter is None
-            and is_declared_sharded(loader)
-            and (_overrides(loader) or not isinstance(loader, DataLoader))
-        ):
-            adapter = LoaderAdapter
-        return self._rebuilt() if adapter is None else self._as_it_is(adapter(loader))
+        if adapter is not None:
+            return self._as_it_is(adapter(loader))
+        if is_declared_sharded(loader) and (_overrides(loader) or not isinstance(loader, DataLoader)):
+            unknown = LoaderAdapter(loader)
+            unknown.retraces = True
+            return self._as_it_is(unknown)
+        return self._rebuilt()
 
     def _device(self) -> Any:
         return self._options["device"] if self._options["put_on_device"] else None

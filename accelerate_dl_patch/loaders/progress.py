@@ -32,9 +32,10 @@ class Progress:
         self.open = []  # A loop that rolls back from the inside has no more say.
 
     def forget_look(self) -> None:
-        """The script is about to begin a loop, so one that it has left after one batch was only a look at the data."""
+        """The script is about to begin the same epoch, so a loop that it has left after one batch was only a look."""
         look = self.latest
-        if look is not None and look.closed and not look.finished and (look.step == 1 or self.loaded is not None):
+        again = look is not None and look.closed and not look.finished and look.number == self.iteration
+        if look and again and (look.step == 1 or self.loaded is not None):
             self.latest = None
 
     def take_empty_rest(self, first_step: int | None) -> bool:

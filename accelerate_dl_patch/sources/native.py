@@ -9,7 +9,7 @@ from ..messages import replaying, warn_once
 from ..state import rng
 from ..state.frozen import Frozen
 from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State, only_next
-from .history import History
+from .history import History, Pass
 from .libraries import LoaderAdapter
 
 
@@ -47,12 +47,11 @@ class NativeSource(Source):
         goal = _Mark(*(place["mark"] if place and seek else origin))
         tape = rng.Tape(TAPE_MEMORY * 2 + read_ahead, place["tape"] if place and place["exact"] else ())
         if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
-            return _NativeCursor(self, start, goal, tape)
+            return _NativeCursor(self, start, goal, tape, Pass(epoch))
         restore, self._inherited = start is not None or self._inherited, False
         start = start or self.carry()
-        launch = self.history.retrace(start, goal.anchor) if restore else None
-        self.history.begin(start)
-        return _NativeCursor(self, start, goal, tape, launch)
+        launch = self.history.retrace(start, goal.anchor, epoch, self.set_epoch) if restore else None
+        return _NativeCursor(self, start, goal, tape, self.history.begin(start, epoch), launch)
 
     def carry(self) -> State:
         return self.history.capture()
@@ -78,13 +77,19 @@ class _Mark(NamedTuple):
 
 class _NativeCursor(Cursor):
     def __init__(
-        self, source: NativeSource, start: State, goal: _Mark, tape: rng.Tape, launch: rng.RngState | None = None
+        self,
+        source: NativeSource,
+        start: State,
+        goal: _Mark,
+        tape: rng.Tape,
+        record: Pass,
+        launch: rng.RngState | None = None,
     ) -> None:
         self.start, self.mark, self._source, self._tape = start, goal, source, tape
         self.replays = goal.batches > 0 and not source.seekable and not goal.is_end
         self._counted = source.seekable and source.adapter.snapshot_every is None
         self._length = goal.batches if goal.is_end else None
-        self._launch = launch
+        self._record, self._launch = record, launch
         self._recent: dict[int, Frozen] = {}
         self.items = self._read(*goal)
 
@@ -110,10 +115,14 @@ class _NativeCursor(Cursor):
                 )
             count += 1
         candidate: tuple[int, Frozen] | None = None
-        history.unfinished = anchor, count - anchored
+        record = self._record
+        record.anchor, record.reads = anchor, count - anchored
+        if not count and history.needs_state_at_top and (state := adapter.state(0)) is not None:
+            record.anchor = Frozen(state)
         while (batch := run(count, next, batches, end)) is not end:
             count += 1
-            history.unfinished = anchor, count - anchored  # before a newer one: the last batch's may mean anything
+            # Before a newer state is taken, because one from the last batch may mean anything.
+            record.anchor, record.reads = anchor or record.anchor, count - anchored
             due = every and candidate is None and (anchor is None or count - anchored >= every)
             if due and (state := adapter.state(count - first)) is not None:
                 candidate = count, Frozen(state)
@@ -123,7 +132,7 @@ class _NativeCursor(Cursor):
         self._length = count
         if self._counted:  # The library moves on to its next epoch, but the last batches are not handed out yet.
             self._recent = {at: Frozen(adapter.state(at - first)) for at in range(max(first + 1, count - 2), count)}
-        history.finish()
+        history.finish(record)
 
     def place(self, mark: Any) -> State:
         mark = _Mark(*mark)

@@ -1,18 +1,18 @@
 """What one pass over another library's loader leaves to the next: epochs, broken-off loops, persistent workers."""
 
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
 from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accelerate_dl_patch import already_sharded
 
 from .. import library_data as make
-from ..harness import Script, alone, make_accelerator, messages, on_ranks, outcome
+from ..harness import Script, alone, make_accelerator, messages, on_ranks, outcome, plain
 from ..library_data import ids_in
 from .conftest import BATCH, SIZE, cases, saver
 
@@ -59,13 +59,33 @@ def nodes(root, batch, workers, mixed=False, **options):
     return tn.Loader(tn.Mapper(tn.Batcher(rows, 2), torch.utils.data.default_collate), **options)
 
 
-def subclass(root, batch, workers, base=DataLoader, seeded=False, **options):
+class KnowsItsEpoch(Sampler):
+    epoch = done = resumed = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.done, self.resumed = self.resumed, 0
+        while self.done < SIZE:
+            self.done += 1
+            yield (self.done + self.epoch) % SIZE
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "done": self.done}
+
+    def load_state_dict(self, state):
+        self.epoch, self.resumed = state["epoch"], state["done"]
+
+
+def subclass(root, batch, workers, base=DataLoader, seeded=False, sampler=None, **options):
     class Own(base):
         def __iter__(self):
             return ({"id": batch["id"] + 100} for batch in super().__iter__())
 
     generator = torch.Generator().manual_seed(1) if seeded else None
-    return already_sharded(Own(ROWS, batch, shuffle=True, num_workers=workers, generator=generator, **options))
+    options |= {"sampler": sampler()} if sampler else {"shuffle": True}
+    return already_sharded(Own(ROWS, batch, num_workers=workers, generator=generator, **options))
 
 
 LOADERS = {
@@ -87,6 +107,7 @@ LOADERS = {
     "nodes, no restart": partial(nodes, restart_on_stop_iteration=False),
     "subclass, persistent": partial(subclass, **PERSISTENT),
     "torchdata subclass": partial(subclass, base=StatefulDataLoader),
+    "torchdata subclass, epoch in the state": partial(subclass, base=StatefulDataLoader, sampler=KnowsItsEpoch),
     "torchdata subclass, seeded": partial(subclass, base=StatefulDataLoader, seeded=True),
 }
 
@@ -163,6 +184,41 @@ def test_litdata_resumes_again_after_a_change_of_ranks(workers, root, tmp_path):
     assert seen == Counter(range(SIZE))
 
 
+def test_a_combined_litdata_dataset_keeps_its_workers_draws(root, tmp_path):
+    def noisy(sample):
+        return {"id": sample["id"] + torch.rand(()).item()}
+
+    check(Script(partial(make.litdata_combined, root, BATCH, 2, transform=noisy), epochs=1), tmp_path, (0, 25))
+
+
+def test_a_loop_may_run_on_after_a_load(root, tmp_path):
+    def run():
+        accelerator, loader = script_for("nodes", root).start()
+        for step, _ in enumerate(loader, 1):
+            if step == 32:
+                accelerator.save_state(tmp_path)
+                accelerator.load_state(tmp_path)
+        return step, len(list(loader))
+
+    assert alone(run) == (33, 1)
+
+
+def test_passes_of_one_batch_do_not_pile_up():
+    def run():
+        reads = []
+        build = partial(make.nodes, 4, 4, 0, lambda index: reads.append(index) or index)
+        first, second = make_accelerator(stateful=True).prepare(build(), build())
+        for _ in range(100):
+            list(first)
+        second.load_state_dict(first.state_dict())
+        reads.clear()
+        return plain(list(second)), len(reads) // 4, plain(list(first))
+
+    resumed, batches_read, went_on = alone(run)
+    assert resumed == went_on
+    assert batches_read <= 10
+
+
 MIXES = {
     "all": {},
     "weighted": {"iterate_over_all": False, "weights": [0.7, 0.3]},
@@ -172,13 +228,17 @@ MIXES = {
 
 @pytest.mark.parametrize(("world", "workers"), [(1, 0), (2, 2)])
 @pytest.mark.parametrize("mix", MIXES)
-def test_a_combined_litdata_dataset_seeks(mix, world, workers, root, tmp_path):
-    def note(sample):
+def test_a_combined_litdata_dataset_seeks(mix, world, workers, root, tmp_path, monkeypatch):
+    from litdata import StreamingDataset
+
+    @wraps(read := StreamingDataset.__getitem__)
+    def counted(self, index):
         with (tmp_path / "reads").open("a") as reads:
             reads.write(".")
-        return sample
+        return read(self, index)
 
-    loader = partial(make.litdata_combined, root, 1 + (mix == "per stream"), workers, mix=MIXES[mix], transform=note)
+    monkeypatch.setattr(StreamingDataset, "__getitem__", counted)
+    loader = partial(make.litdata_combined, root, 1 + (mix == "per stream"), workers, mix=MIXES[mix])
     script = Script(loader, world, epochs=1, describe=ids_in)
     steps = len(on_ranks(world, script.run)[0])
     whole = check(script, tmp_path, (0, 25), (0, steps - 1))

@@ -22,6 +22,9 @@ class LoaderAdapter:
     continues = False
     #: Whether `state_between_epochs` may also be asked during a pass, or after one that was broken off.
     counts_epochs = False
+    #: Whether, for want of a `state_between_epochs`, a resume gets to the next epoch by reading on from the last
+    #: `state` of the one before.
+    retraces = False
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -51,10 +54,7 @@ class LoaderAdapter:
         return True
 
     def state_between_epochs(self) -> Any:
-        """The state from which the next epoch starts, asked for once an epoch is over.
-
-        With None, a resume gets there by reading on from the last `state` of the epoch before.
-        """
+        """The state from which the next epoch starts, asked for once an epoch is over. None if there is none."""
         return None
 
     def restore(self, state: Any) -> None:

@@ -36,7 +36,13 @@ def can_skip(loader: Any) -> bool:
     # A subclass's own iteration may need the samples.
     methods = [type(dataset).__iter__, *(type(part).__next__ for part in dataset._datasets)]
     known = all(hasattr(part, "has_triggered_download") for part in dataset._datasets)
-    return known and all(method.__module__.startswith("litdata.") for method in methods)
+    if loader.num_workers:  # Only a replay brings a worker's generators back, and the user's code may draw from them.
+        known = known and not any(hasattr(part, "transform") for part in dataset._datasets)
+        methods += [
+            getattr(loader.collate_fn, "collate_fn", None),
+            *(type(part).__getitem__ for part in dataset._datasets),
+        ]
+    return known and all(getattr(method, "__module__", "").startswith(("litdata.", "torch.")) for method in methods)
 
 
 def is_even(loader: Any, samples: int) -> bool:
@@ -74,7 +80,7 @@ def _skip_once(dataset: Any, samples: int) -> None:
         self.__class__ = kind
         mixer = iter(self)
         with ExitStack() as undo:
-            for part in self._datasets:
+            for part in {id(part): part for part in self._datasets}.values():
                 part.__getitem__ = id  # Its `__next__` looks the method up on the instance.
                 undo.callback(delattr, part, "__getitem__")
                 undo.callback(setattr, part, "has_triggered_download", False)  # so that downloads start from here
