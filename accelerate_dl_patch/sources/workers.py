@@ -5,6 +5,7 @@ each worker a command channel, and lets its state ride back with its batches.
 """
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,19 @@ def _start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
 
 def _unchanged(reply: Any) -> Any:
     return reply
+
+
+@contextmanager
+def _raising_deaths(replies: Any) -> Iterator[None]:
+    """While we wait for workers. One that dies as it sends leaves half a reply, and only a signal ends that wait."""
+    signal_handling._set_worker_pids(id(replies), tuple(worker.pid for worker in replies._workers))
+    try:
+        for worker in replies._workers:
+            if worker.exitcode:
+                raise RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly, with {worker.exitcode}.")
+        yield
+    finally:
+        signal_handling._remove_worker_pids(id(replies))
 
 
 class _Tasks:
@@ -90,15 +104,17 @@ class Workers:
         pool, feed = self._build(reader) if self._pool is None else self._pool, self._tasks
         self._pool = pool if pool.persistent_workers else None
         feed.current = tasks
-        replies: Any = iter(pool)
+        with _raising_deaths(pool._iterator) if pool._iterator is not None else nullcontext():
+            replies: Any = iter(pool)
         if getattr(replies, "_worker_pids_set", False):
-            # A worker's death would otherwise be raised from a signal handler, at a point where no rank hears of it.
+            # torch's signal handler would raise a worker's death anywhere, also where no other rank hears of it.
             signal_handling._remove_worker_pids(id(replies))
             replies._worker_pids_set = False
         try:
             while feed.current is tasks:
                 try:
-                    reply = next(replies)
+                    with _raising_deaths(replies):
+                        reply = next(replies)
                 except StopIteration:
                     return
                 except Exception:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import glob
 import multiprocessing
 import os
 import random
@@ -56,7 +57,7 @@ class Steps:
 def kill_later(folder, delay, of_worker):
     time.sleep(delay)
     workers = multiprocessing.active_children() if of_worker else []
-    saving = any(folder.glob("checkpoints/*/dl_position_unfinished_*"))
+    saving = glob.glob(f"{folder}/checkpoints/*/dl_position_unfinished_*")  # Path.glob raises if rotation deletes one.
     (folder / "kill").write_text("worker" if workers else "rank, during a save" if saving else "rank")
     os.kill(workers[0].pid if workers else os.getpid(), signal.SIGKILL)
 
@@ -75,6 +76,8 @@ def train(name, folder, last_step, kill=None):
     if kill is not None and kill[0] == rank():
         threading.Thread(target=kill_later, args=(folder, *kill[1:]), daemon=True).start()
     while last_step is None or steps.count < last_step:
+        if kill is not None and (folder / "kill").exists():
+            raise InterruptedError("The kill hit a worker that had finished.")
         for batch in loader:
             inputs = sum(field.float() for field in batch.values())[:, None] / 100
             accelerator.backward((model(inputs) - inputs.sin()).square().mean())
