@@ -39,7 +39,6 @@ def rank_loader(size, batches, world, index, **options):
     return StatefulDataLoaderShard(range(size), batch_sampler=wrapper, collate_fn=list)
 
 
-@needs_accelerate("1.16")
 @given(sizes, worlds, batch_sizes, st.booleans(), st.booleans(), st.booleans(), st.booleans())
 def test_indices_are_dealt_as_by_stock(size, world, batch, drop_last, split, even, opaque):
     class Opaque(BatchSampler):

@@ -230,7 +230,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint_to_load(tmp_path):
     assert os.listdir(tmp_path / "checkpoints") == ["checkpoint_1"]
 
 
-@needs_accelerate("1.8")
+@needs_accelerate("0.34")
 @pytest.mark.parametrize("style", ["stateful", "skip"])
 @pytest.mark.parametrize(("name", "world"), [("sequential", 2), ("stateless", 1)])
 def test_a_stock_checkpoint_loads_with_a_message(name, world, style, tmp_path):
