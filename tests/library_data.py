@@ -57,9 +57,8 @@ def energon(root, batch, workers, savable=True, endless=False, single_rank=False
         max_samples_per_sequence=None,
         worker_config=WorkerConfig(**place, num_workers=workers),
         repeat=endless,
-        **options,
     )
-    return (get_savable_loader if savable else get_loader)(dataset, watchdog_timeout_seconds=None)
+    return (get_savable_loader if savable else get_loader)(dataset, watchdog_timeout_seconds=None, **options)
 
 
 def mosaic(root, batch, workers, own_loader=True, **options):

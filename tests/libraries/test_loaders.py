@@ -3,6 +3,7 @@
 import itertools
 import json
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -104,6 +105,23 @@ def test_an_endless_energon_loader_loses_nothing_between_loops(workers, root, tm
     native = on_ranks(2, run, False, patched=False)
     assert on_ranks(2, run, True) == native
     assert on_ranks(2, run, True, 2) == [rounds[2:] for rounds in native]
+
+
+@pytest.mark.parametrize(("every_sec", "states", "read_again"), [(0, 3, 33), (36_000, 1, 129)])
+def test_energons_workers_are_asked_only_when_they_may_have_a_newer_state(
+    every_sec, states, read_again, root, tmp_path
+):
+    def run(*resume):
+        native = make.energon(root, 1, 2, endless=True, checkpoint_every_sec=every_sec)
+        script = Script(lambda: native, epochs=1, describe=ids_in, cap=140)
+        with patch.object(native, "save_state_rank", wraps=native.save_state_rank) as asked:
+            log = script.run(*resume, save=saver(tmp_path, (0, 130)))
+        return log, asked.call_count, native._global_sample_idx
+
+    whole, asked, _ = alone(run)
+    rest, _, read = alone(run, tmp_path / "(0, 130)", (0, 130))
+    assert rest == whole[130:]
+    assert (asked, read - len(rest)) == (states, read_again)
 
 
 @pytest.mark.parametrize("name", cases(["mosaic", "litdata", "energon", "nodes"]))

@@ -90,6 +90,7 @@ def subclass(root, batch, workers, base=DataLoader, seeded=False, sampler=None, 
 
 LOADERS = {
     "energon, plain": partial(make.energon, savable=False),
+    "energon, persistent": partial(make.energon, workers=2, checkpoint_every_sec=0),
     "mosaic": make.mosaic,
     "litdata": make.litdata,
     "litdata, persistent": partial(make.litdata, **PERSISTENT),

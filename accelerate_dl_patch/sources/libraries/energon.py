@@ -1,5 +1,6 @@
 """Megatron-Energon."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from ...errors import CheckpointError
 from ...messages import replaying, warn_once
 from .adapter import LoaderAdapter, derives_from
+
+_STATES_PER_CHECKPOINT = 10
 
 
 class EnergonAdapter(LoaderAdapter):
@@ -17,6 +20,7 @@ class EnergonAdapter(LoaderAdapter):
         super().__init__(loader)
         self._iterated, self._epochs = False, 0
         self._counts: list[int] = []
+        self._worth_asking_at = 0.0
 
     @classmethod
     def matches(cls, loader: Any) -> bool:
@@ -36,6 +40,11 @@ class EnergonAdapter(LoaderAdapter):
         # A state from the middle of a round of workers would shift their turns in every later epoch too.
         if getattr(self.loader, "_next_worker_id", 0):
             return None
+        # A worker answers with its own latest checkpoint and a count to skip, so until it has made another, a newer
+        # state would save no reading.
+        if (now := time.monotonic()) < self._worth_asking_at:
+            return None
+        self._worth_asking_at = now + getattr(self.loader.dataset, "checkpoint_every_sec", 0) / _STATES_PER_CHECKPOINT
         self._counts = list(getattr(self.loader, "_worker_sample_counters", ()))
         return self.loader.save_state_rank()
 
