@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+from torch import Tensor
 
-_ARRAYS = (torch.Tensor, np.ndarray)
+_ARRAYS = (Tensor, np.ndarray)
 
 
 def fields_of(node: Any) -> dict[Any, Any] | None:
@@ -62,13 +63,14 @@ def map_leaves(change: Callable[..., Any], node: Any, *others: Any) -> Any:
 
 def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
     """Like Accelerate's `send_to_device`, but it also looks inside dataclasses."""
-    if type(node) is torch.Tensor:
-        return node if node.device == device else node.to(device, non_blocking=non_blocking)
     if type(node) is dict:  # the usual batch, at a third of the cost
         moved = node.copy()
         for key, child in node.items():
-            moved[key] = to_device(child, device, non_blocking)
+            if type(child) is not Tensor or child.device != device:
+                moved[key] = to_device(child, device, non_blocking)
         return moved
+    if type(node) is Tensor:
+        return node if node.device == device else node.to(device, non_blocking=non_blocking)
     if node is None or isinstance(node, (str, bytes, int, float)):
         return node
     if hasattr(node, "to"):
@@ -87,7 +89,7 @@ def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
 
 def plain_rows(batch: Any) -> int | None:
     """The common first dimension of a batch made of tensors alone; None for any other."""
-    sizes = {len(leaf) if isinstance(leaf, torch.Tensor) and leaf.ndim else None for _, leaf in leaves(batch)}
+    sizes = {len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else None for _, leaf in leaves(batch)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
@@ -131,7 +133,7 @@ def _holds_columns(items: Sequence[Any], rows: int) -> bool:
     return all(guess_rows(item) == rows for item in items)
 
 
-def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
+def raw_bytes(tensor: Tensor) -> np.ndarray:
     tensor = tensor.contiguous()
     try:
         array = tensor.numpy(force=True)
@@ -142,7 +144,7 @@ def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
 
 
 def is_dense(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+    return type(value) is Tensor and value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 
 
 def checksum(leaf: Any) -> int:

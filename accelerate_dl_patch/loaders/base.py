@@ -94,13 +94,15 @@ class Loader(Facade):
                     epoch.finished = epoch.step > 0
                     progress.advance(epoch)
                     break
-                batch = step.batch if device is None else to_device(step.batch, device, non_blocking)
-                epoch.step, epoch.keep, epoch.finished = epoch.step + 1, step.keep, step.last
+                batch, keep, last, remainder = step
+                if device is not None:
+                    batch = to_device(batch, device, non_blocking)
+                epoch.step, epoch.keep, epoch.finished = epoch.step + 1, keep, last
                 if progress.latest is not epoch:
                     progress.advance(epoch)
-                if step.last:
+                if last:
                     self.end_of_dataloader, epoch.last_rows = True, guess_rows(batch)
-                    self.remainder = self.remainder if step.remainder is None else step.remainder
+                    self.remainder = self.remainder if remainder is None else remainder
                 yield batch
         finally:
             if epoch.finished or not source.continues:

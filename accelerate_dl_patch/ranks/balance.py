@@ -116,7 +116,7 @@ class Balancer(Feed):
             batch, keep = self._trade(held, deliver)
         ahead.fill(self._depth)
         self._offer()
-        return Step(batch, keep, self._is_last(held))
+        return batch, keep, self._is_last(held), None
 
     def _is_last(self, held_before: list[int]) -> bool:
         if not self._drop_last:
@@ -134,8 +134,8 @@ class Balancer(Feed):
         for shard, (donor, is_copy) in enumerate(plan):
             if donor == me != shard:
                 assert own is not None
-                item = own._replace(keep=0) if is_copy else self.lookahead.take()
-                gifts.append((self._peers[shard], (item.batch, item.keep)))
+                item = own if is_copy else self.lookahead.take()
+                gifts.append((self._peers[shard], (item.batch, 0 if is_copy else item.keep)))
         if not deliver:
             return None, None
         if own is not None:

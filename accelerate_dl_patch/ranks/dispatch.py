@@ -68,12 +68,12 @@ class Sender(Feed):
                 group = self._peek()
                 last = not self._has_step(after=len(group)) and self.lookahead.error is None
                 parts, rows = self._regrouper.parts(group, last)
-                steps: list[Step | None] = [Step(batch, keep, last, rows if last else None) for batch, keep in parts]
+                steps: list[Step | None] = [(batch, keep, last, rows if last else None) for batch, keep in parts]
             elif self.lookahead.error is not None:
                 raise self.lookahead.error
             else:
                 steps = [None] * (len(self._others) + 1)
-            packed = {owner: wire.Parcel(steps[owner] and tuple(steps[owner] or ())) for owner in self._addressed}
+            packed = {owner: wire.Parcel(steps[owner]) for owner in self._addressed}
         except Exception as error:
             self._send(dict.fromkeys(self._addressed, wire.Parcel(Failure(error, 0))))
             raise
@@ -97,8 +97,6 @@ class Receiver(Feed):
 
     def step(self) -> Step | None:
         # Rank 0 is known to be in the loop, and may need hours to replay a stream up to the first batch.
-        message = self._mail.receive(0, bounded=self._begun)
+        step = self._mail.receive(0, bounded=self._begun)
         self._begun = True
-        if message is None:
-            return None
-        return Step(self._pin(message[0]) if self._pin else message[0], *message[1:])
+        return (self._pin(step[0]), *step[1:]) if step and self._pin else step

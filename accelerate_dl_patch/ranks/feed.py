@@ -1,18 +1,14 @@
 """The contract between a loader's loop and the ways of spreading batches, and the way that needs no other rank."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..messages import replaying, warn_once
 from ..sources.base import REPLAY_ADVICE
 from .channel import Channel
 from .lookahead import Lookahead
 
-
-class Step(NamedTuple):
-    batch: Any
-    keep: float | None  # as in `Item`
-    last: bool
-    remainder: int | None = None  # real samples of all ranks, where that is known and the step is not full
+# The batch, its `Item.keep`, whether it is the last, and the real samples of all ranks in a last step, if known.
+Step = tuple[Any, float | None, bool, int | None]
 
 
 class Feed:
@@ -62,4 +58,4 @@ class Feed:
                 raise lookahead.error
             return None
         item = lookahead.take()
-        return Step(item.batch, item.keep, not lookahead.items and lookahead.error is None)
+        return item.batch, item.keep, not lookahead.items and lookahead.error is None, None

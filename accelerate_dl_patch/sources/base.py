@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
-from itertools import chain, repeat
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+from typing import Any
 
 from . import epochs
 
@@ -23,7 +24,13 @@ def only_next(iterator: Any) -> Iterator[Any]:
     return chain(map(next, repeat(iterator)))  # `chain` stays at its end, where `map` would ask again.
 
 
-class Item(NamedTuple):
+def started(batches: Iterator[Any]) -> Iterator[Any]:
+    """The same batches, with the first one read now. That is when a lazy loader seeds and starts its workers."""
+    return chain(list(islice(batches, 1)), batches)
+
+
+@dataclass(slots=True)
+class Item:
     batch: Any
     rows: int | None  # samples in the batch, where the source knows
     keep: float | None  # the leading fraction of them that is real; None if none is padding

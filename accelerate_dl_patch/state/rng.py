@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import cuda
 
 from . import watch
 
@@ -46,7 +47,7 @@ def _set_numpy(state: dict[str, Any]) -> None:
 
 
 def _cuda_generator() -> torch.Generator:
-    return torch.cuda.default_generators[torch.cuda.current_device()]
+    return cuda.default_generators[cuda.current_device()]
 
 
 _random: Any = random.getstate.__self__  # type: ignore[attr-defined]
@@ -58,14 +59,14 @@ _all = watch.Watched(lambda: (_python.get(), _numpy.get(), _torch.get()), watch.
 
 def capture() -> RngState:
     python, numpy, cpu = _all.get()
-    cuda = generator_bytes(_cuda_generator()) if torch.cuda.is_initialized() else None
-    return (python, _random.gauss_next), numpy, cpu, cuda
+    gpu = generator_bytes(_cuda_generator()) if cuda.is_initialized() else None
+    return (python, _random.gauss_next), numpy, cpu, gpu
 
 
 def restore(state: RngState) -> RngState:
     """Returns the state that it replaced."""
     replaced = capture()
-    python, numpy, cpu, cuda = (None if wanted == now else wanted for wanted, now in zip(state, replaced, strict=True))
+    python, numpy, cpu, gpu = (None if wanted == now else wanted for wanted, now in zip(state, replaced, strict=True))
     if python is not None:
         random.setstate((random.Random.VERSION, tuple(array("I", python[0])), python[1]))
         _python.note(python[0])
@@ -74,8 +75,8 @@ def restore(state: RngState) -> RngState:
         _numpy.note(numpy)
     if cpu is not None:
         set_generator(torch.default_generator, cpu)
-    if cuda is not None and torch.cuda.is_initialized():
-        set_generator(_cuda_generator(), cuda)
+    if gpu is not None and cuda.is_initialized():
+        set_generator(_cuda_generator(), gpu)
     return replaced
 
 

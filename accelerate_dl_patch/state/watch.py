@@ -8,7 +8,7 @@ import ctypes
 import random
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -26,18 +26,18 @@ class Watched:
     def __init__(self, fetch: Callable[[], Any], locate: Callable[[], Memory]) -> None:
         self._fetch, self._locate = fetch, locate
         self._memory: Memory = ()
-        self._copies: list[bytes] = []
+        self._copies: tuple[bytearray, ...] = ()  # Unlike bytes, they are compared with a view by memcmp.
         self._state: Any = None
 
     def get(self) -> Any:
-        if not (self._memory and all(map(bytes.startswith, self._copies, self._memory))):
+        if not self._memory or self._copies != self._memory:
             self.note(self._fetch())
         return self._state
 
     def note(self, state: Any) -> None:
         """The generator is now at `state`."""
         self._memory, self._state = self._locate(), state
-        self._copies = [view.tobytes() for view in self._memory]
+        self._copies = tuple(map(bytearray, self._memory))
 
 
 def _view(address: int, size: int, owner: object) -> memoryview:
@@ -66,16 +66,16 @@ def python_memory() -> Memory:
     return _fields(random.getstate.__self__, random.Random.__mro__[1], "random")  # type: ignore[attr-defined]
 
 
-@cache
-def _numpy_fields() -> Memory:
-    return _fields(np.random.rand.__self__, np.random.RandomState, "randn")  # type: ignore[attr-defined]
-
-
 def numpy_memory() -> Memory:
+    return _numpy_memory_with(np.random.get_bit_generator())  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=1)
+def _numpy_memory_with(bits: Any) -> Memory:
     """The fields point to the bit generator, so they also show if that is replaced."""
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    known = _numpy_fields() and type(bits) is np.random.MT19937
-    return (*_numpy_fields(), _view(bits.ctypes.state_address, _TWISTER, bits)) if known else ()
+    fields = _fields(np.random.rand.__self__, np.random.RandomState, "randn")  # type: ignore[attr-defined]
+    known = fields and type(bits) is np.random.MT19937
+    return (*fields, _view(bits.ctypes.state_address, _TWISTER, bits)) if known else ()
 
 
 @cache
