@@ -33,9 +33,10 @@ class Progress:
 
     def forget_look(self) -> None:
         """The script is about to begin the same epoch, so a loop that it has left after one batch was only a look."""
-        look = self.latest
-        again = look is not None and look.closed and not look.finished and look.number == self.iteration
-        if look and again and (look.step == 1 or self.loaded is not None):
+        left = self.latest
+        if left is None or not left.closed or left.finished or left.number != self.iteration:
+            return
+        if left.step == 1 or self.loaded is not None:  # `close` keeps a loaded position only after a look.
             self.latest = None
 
     def take_empty_rest(self, first_step: int | None) -> bool:

@@ -39,6 +39,7 @@ class History:
         self._unfinished: Pass | None = None
         self._begun = 0  # passes over this very object
         self._launch: rng.RngState | None = None  # from which persistent workers were seeded
+        self._adopted_generator: bytes | None = None
         # Counters such as WebDataset's epoch, unless the adapter has taken charge of what outlasts an epoch.
         in_charge = adapter.has_state() or type(adapter).state_between_epochs is not LoaderAdapter.state_between_epochs
         self._drift = None if in_charge else Drift(loader, limit=0)
@@ -96,7 +97,7 @@ class History:
     def adopt(self, captured: State) -> None:
         """Take over an earlier run's history. The loader follows in `retrace`."""
         self._between, self._passes, self._launch = captured["between"], captured["passes"], captured["launch"]
-        self._unfinished = None
+        self._unfinished, self._adopted_generator = None, captured["generator"]
         self._restore_attributes(captured)
 
     def retrace(
@@ -127,11 +128,15 @@ class History:
             set_epoch(epoch)
         return None if passes else start["launch"]
 
+    def caught_up(self) -> None:
+        """A seek has drawn from the loader's generator in another way than the saved run had."""
+        self._restore_generator(self._adopted_generator)
+
     def _restore_attributes(self, captured: State) -> None:
         if self._drift:
             self._drift.restore(captured["drift"])
-        self.restore_generator(captured)
+        self._restore_generator(captured["generator"])
 
-    def restore_generator(self, captured: State) -> None:
-        if captured["generator"] and self._generator:
-            rng.set_generator(self._generator, captured["generator"])
+    def _restore_generator(self, state: bytes | None) -> None:
+        if state and self._generator:
+            rng.set_generator(self._generator, state)

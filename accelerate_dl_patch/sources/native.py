@@ -1,14 +1,13 @@
 """A loader of another library, iterated as it is and positioned through its adapter."""
 
 from collections.abc import Generator
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ..errors import CheckpointError
 from ..messages import replaying, warn_once
 from ..state import rng
 from ..state.frozen import Frozen
-from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State, only_next
+from .base import REPLAY_ADVICE, TAPE_MEMORY, Cursor, Item, Source, State, only_next, started
 from .history import History, Pass
 from .libraries import LoaderAdapter
 
@@ -17,7 +16,6 @@ class NativeSource(Source):
     def __init__(self, adapter: LoaderAdapter) -> None:
         self.adapter, self.loader, self.continues = adapter, adapter.loader, adapter.continues
         self.history = History(adapter)
-        self.saved: State | None = None  # what the latest checkpoint that was loaded has carried
         self._inherited = False
 
     @property
@@ -58,7 +56,7 @@ class NativeSource(Source):
 
     def inherit(self, carry: State, exact: bool) -> None:
         self.history.adopt(carry)
-        self.saved, self._inherited = carry, True
+        self._inherited = True
 
     def load_own(self, state: Any) -> None:
         """Take a state that the library has made."""
@@ -103,8 +101,7 @@ class _NativeCursor(Cursor):
             batches = only_next(adapter.iterate())
         else:
             with rng.Rerun(self._launch).active():
-                batches = only_next(adapter.iterate())
-                batches = chain(list(islice(batches, 1)), batches)
+                batches = started(only_next(adapter.iterate()))
         if self.replays:
             warn_once(REPLAY_ADVICE)
         for _ in replaying(goal - count, "batch") if self.replays else range(goal - count):
@@ -148,5 +145,4 @@ class _NativeCursor(Cursor):
             self.start = {**self.start, "origin": self.place(mark)["mark"]}
 
     def caught_up(self) -> None:
-        if self._source.saved is not None:  # Restoring has drawn from it in another way than the saved run had.
-            self._source.history.restore_generator(self._source.saved)
+        self._source.history.caught_up()

@@ -1,13 +1,14 @@
 """LitData."""
 
 from collections.abc import Iterator
-from copy import deepcopy
-from itertools import chain, islice
+from copy import copy, deepcopy
+from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
-import torch
-
 from ...messages import warn_once
+from ...state import rng
+from ..base import started
 from . import litdata_mix
 from .adapter import LoaderAdapter, derives_from
 
@@ -23,10 +24,19 @@ def _parts(dataset: Any) -> list[Any]:
 
 def _dataset_state(loader: Any, samples: int) -> dict[str, Any]:
     dataset = loader.dataset
-    loaded = deepcopy(dataset._state_dict)  # `state_dict` writes into it, and new workers would start from that.
-    state = deepcopy(dataset.state_dict(samples, loader.num_workers, loader.batch_size or 1))
-    dataset._state_dict = loaded
-    return state
+    loaded = dataset._state_dict
+    dataset._state_dict = copy(loaded)  # `state_dict` writes into it, and new workers would start from that.
+    try:
+        return dataset.state_dict(samples, loader.num_workers, loader.batch_size or 1)
+    finally:
+        dataset._state_dict = loaded
+
+
+class _Phase(Enum):
+    BETWEEN = auto()  # The next pass starts from the top.
+    LOADED = auto()  # It starts inside an epoch.
+    READING = auto()  # The latest pass has not got to its end.
+    RESUMED = auto()  # The same, and it has started inside an epoch.
 
 
 class _LitData(LoaderAdapter):
@@ -37,37 +47,36 @@ class _LitData(LoaderAdapter):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._offset = 0  # samples before the present pass's first batch
-        self._is_open = False  # whether the latest pass has not got to its end
-        self._unread = False  # whether a state is loaded that no pass has started from
-        self._stale = False  # whether the latest pass has started from one, and not got to its end
+        self._phase = _Phase.BETWEEN
 
     def is_sharded(self) -> bool:
         return True
 
     def iterate(self) -> Iterator[Any]:
-        relaunches = self._stale and self.loader.persistent_workers
-        if self._stale:
+        holds_old_state = self._phase is _Phase.RESUMED
+        if holds_old_state:
             self.restore(self.state_between_epochs())
-        if not self._unread:
-            self._offset = 0
-        self._stale, self._unread = self._unread, False
+        resumes = self._phase is _Phase.LOADED
+        self._offset = self._offset if resumes else 0
         batches = self._begin()
-        self._is_open = True
-        if relaunches:  # A run that never stopped would have kept its workers, and drawn no seed.
-            with torch.random.fork_rng(devices=[]):
-                batches = chain(list(islice(batches, 1)), batches)
+        self._phase = _Phase.RESUMED if resumes else _Phase.READING
+        if holds_old_state and self.loader.persistent_workers:
+            # A run that never stopped would have kept its workers, and drawn no seed.
+            with rng.Rerun(rng.capture()).active():
+                batches = started(batches)
         return chain(batches, iter(self._end, None))
 
     def _begin(self) -> Iterator[Any]:
         return chain(self.loader)  # which calls `iter` only at the first batch
 
     def _end(self) -> None:
-        self._is_open = self._stale = False
+        if self._phase is not _Phase.LOADED:  # A loop may run on after a load.
+            self._phase = _Phase.BETWEEN
 
     def restore(self, state: Any) -> None:
         self.loader.dataset.reset_state_dict()
         self.loader._iterator = None  # Persistent workers have their own copies.
-        self._offset, self._is_open, self._unread, self._stale = 0, False, False, False
+        self._offset, self._phase = 0, _Phase.BETWEEN
         if self.loader.persistent_workers and not litdata_mix.ends_all_parts(self.loader.dataset):
             warn_once(
                 "The parts of this LitData dataset count their epochs inside the persistent workers, so after a resume "
@@ -96,10 +105,14 @@ class LitDataAdapter(_LitData):
     def has_state(self) -> bool:
         return self.elastic or litdata_mix.can_skip(self.loader)
 
+    def _epochs_counted(self) -> int:
+        """The loader counts the epochs that it has begun, but persistent workers only those that they have ended."""
+        is_open = self._phase in (_Phase.READING, _Phase.RESUMED)
+        return self.loader.current_epoch - (is_open and self.loader.persistent_workers)
+
     def _begin(self) -> Iterator[Any]:
-        if self._is_open and self.loader.persistent_workers:
-            self.loader.current_epoch -= 1  # to stay in step with the workers, which count only whole epochs
-        if not self._stale:
+        self.loader.current_epoch = self._epochs_counted()
+        if self._phase is not _Phase.LOADED:
             self._dropped = None
         return litdata_mix.batches_after(self.loader, 0 if self.elastic else self._offset)
 
@@ -118,7 +131,7 @@ class LitDataAdapter(_LitData):
         loader = self.loader
         if litdata_mix.cycles_on(loader.dataset):
             return self._epochs() | {"cycling": deepcopy(loader.state_dict())}
-        return {"current_epoch": loader.current_epoch - (self._is_open and loader.persistent_workers)}
+        return {"current_epoch": self._epochs_counted()}
 
     def restore(self, state: Any) -> None:
         super().restore(state)
@@ -130,7 +143,7 @@ class LitDataAdapter(_LitData):
             loader.restore = False
         else:
             loader.current_epoch, loader.restore, self._offset = state["current_epoch"], False, state.get("skip", 0)
-            self._unread = self._offset > 0
+            self._phase = _Phase.LOADED if self._offset else _Phase.BETWEEN
 
     def _load(self, state: dict[str, Any]) -> None:
         loader, saved = self.loader, state["dataset"]
@@ -142,7 +155,7 @@ class LitDataAdapter(_LitData):
         if dealt:
             loader.dataset._state_dict["resume_mode"] = "elastic"
             loader.dataset._elastic_drop_first = saved["sample_in_epoch"] - saved["num_samples_yielded"] * world
-        self._offset, self._unread = loader._num_samples_yielded_streaming, True
+        self._offset, self._phase = loader._num_samples_yielded_streaming, _Phase.LOADED
         self._dropped = getattr(loader.dataset, "_elastic_drop_first", None)
 
 
@@ -184,4 +197,4 @@ class LitDatasetAdapter(_LitData):
             self.loader.dataset.set_epoch(state["current_epoch"])
         if samples := state.get("num_samples_yielded"):
             self.loader.dataset.load_state_dict(state)
-            self._offset, self._unread = samples, True
+            self._offset, self._phase = samples, _Phase.LOADED

@@ -7,11 +7,11 @@ counts, and does not redo the choices that were made. So each worker goes throug
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from ..base import started
 from .adapter import derives_from
 
 
@@ -60,7 +60,7 @@ def batches_after(loader: Any, samples: int) -> Iterator[Any]:
         return batches
     loader.worker_init_fn = partial(_start_worker, init, samples // loader.num_workers)
     try:
-        return chain(list(islice(batches, 1)), batches)
+        return started(batches)
     finally:
         loader.worker_init_fn = init
 
