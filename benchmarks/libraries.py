@@ -17,7 +17,7 @@ from .timing import accelerator_for, epochs_side_by_side, interleave, per_batch,
 
 LIBRARIES = ("energon", "mosaic", "litdata", "webdataset", "nodes")
 SIZE, BATCH, TOKENS = 7_680, 32, 2048
-ROUNDS, TURN = 15, 20
+ROUNDS, TURN = 30, 20
 # Short turns are steadier than whole epochs. But workers and Mosaic's threads go on during the other's turn, and
 # Energon freezes the garbage collector for the whole process.
 IDLE_BETWEEN_BATCHES = {("litdata", 0), ("webdataset", 0), ("nodes", 0)}
@@ -25,10 +25,12 @@ IDLE_BETWEEN_BATCHES = {("litdata", 0), ("webdataset", 0), ("nodes", 0)}
 
 def _compare(build, side_by_side):
     with accelerator_for(True, stateful=True) as accelerator:
-        native = build()
-        loaders = {"native": native, "prepared": accelerator.prepare(build() if side_by_side else native)}
         if side_by_side:
-            return summaries([epochs_side_by_side(loaders, TURN) for _ in range(ROUNDS + 1)][1:])
+            # Two equal loaders differ by up to 2% for as long as they live, so each round has a pair of its own.
+            pairs = ({"native": build(), "prepared": accelerator.prepare(build())} for _ in range(ROUNDS + 1))
+            return summaries([epochs_side_by_side(pair, TURN) for pair in pairs][1:])
+        native = build()
+        loaders = {"native": native, "prepared": accelerator.prepare(native)}
         return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, ROUNDS)
 
 
