@@ -83,6 +83,8 @@ class Position:
             refused = [key for key in refused if key not in ("shares", "rank")] or refused
             changes = ", ".join(f"the {_NAMES[key]} was {self.layout[key]} and is {layout[key]}" for key in refused)
             raise CheckpointError(f"The checkpoint does not fit this loader: {changes}. {_remedy(refused[0])}")
+        if mid_epoch:
+            _check_settings(self.layout.get("settings", {}), layout.get("settings", {}))
         if mid_epoch or not differences:
             return self
         return replace(self, under_way=None, step=self.step if self.finished else 0)
@@ -93,6 +95,14 @@ def _migrate_format_1(position: Position) -> None:
     for history in (position.carry, position.under_way and position.under_way["start"]):
         if history and "between" in history:
             history.update(passes=(), generator=None)
+
+
+def _check_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changes := [f"{name} {was} became {now[name]}" for name, was in saved.items() if now.get(name, was) != was]:
+        raise CheckpointError(
+            f"The checkpoint does not fit this loader's pipeline: {', '.join(changes)}. Its position counts batches, "
+            "so resume with the checkpoint's settings."
+        )
 
 
 def _may_differ(key: str, saved: Mapping[str, Any], now: Mapping[str, Any], mid_epoch: bool) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from accelerate.state import GradientState
@@ -12,6 +13,7 @@ from ..batches import guess_rows, to_device
 from ..checkpoint import stock
 from ..checkpoint.position import FORMAT_KEY, Position
 from ..errors import CheckpointError
+from ..messages import warn_once
 from ..ranks.feed import Feed
 from ..ranks.lookahead import Lookahead
 from ..ranks.metrics import RealRows
@@ -151,6 +153,9 @@ class Loader(Facade):
             return max(whole - (loaded.samples // per_step if per_step else self._first_step), 0)
         return max(whole - (self._first_step or 0), 0)
 
+    def __bool__(self) -> bool:
+        return not hasattr(self.base_dataloader, "__len__") or len(self) > 0
+
     def _real_rows(self) -> RealRows:
         epoch = self._progress.latest
         assert epoch is not None
@@ -187,6 +192,22 @@ class Loader(Facade):
     @property
     def dl_state_dict(self) -> dict[str, Any]:
         return self.state_dict()
+
+    def __getattr__(self, name: str) -> Any:
+        found, source = super().__getattr__(name), vars(self).get("_source")
+        if not (isinstance(source, NativeSource) and name in source.adapter.state_methods):
+            return found
+
+        @wraps(found)
+        def warning(*args: Any, **kwargs: Any) -> Any:
+            if (latest := self._progress.latest) is not None and latest.feed.lookahead.items:
+                warn_once(
+                    f"The prepared loader has read ahead, so {name}() is off by those batches. Use "
+                    "accelerator.save_state, or the prepared loader's state_dict() and load_state_dict()."
+                )
+            return found(*args, **kwargs)
+
+        return warning
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration continue at a position from `state_dict`."""

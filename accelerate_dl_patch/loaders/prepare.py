@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..messages import inform, warn_once
 from ..sources.dealer import OneByOne
-from ..sources.libraries import LoaderAdapter, adapter_for
+from ..sources.libraries import LoaderAdapter, adapter_for, holds_sharded_dataset
 from ..sources.libraries.adapter import derives_from
 from .base import Loader
 from .dispatcher import DataLoaderDispatcher, replicas_in
@@ -101,6 +101,14 @@ class _Preparation:
                 )
             options.update(num_processes=1, process_index=0, dispatch_batches=False, split_batches=False)
             options.update({"torch_device_mesh": None} if "torch_device_mesh" in options else {})
+        elif (
+            self._place[1] > 1 and isinstance(loader.dataset, IterableDataset) and holds_sharded_dataset(loader.dataset)
+        ):
+            warn_once(
+                f"This {type(loader.dataset).__name__} holds a StreamingDataset, which gives each rank only its own "
+                "part. If it iterates over that, splitting it again loses samples or hangs: prepare "
+                "accelerate_dl_patch.already_sharded(loader)."
+            )
         stand_in = _with_batch_sampler(loader)
         result = self._stock(stand_in, **options)
         prepared = vars(result).get("_loader", result)  # XLA wraps it

@@ -53,6 +53,10 @@ class History:
         return getattr(self._inner, "generator", None) if isinstance(self._inner, DataLoader) else None
 
     @property
+    def is_blank(self) -> bool:
+        return not self._begun and self._between is None
+
+    @property
     def needs_state_at_top(self) -> bool:
         """Passes of one batch have no state before their last one, and would pile up."""
         return self._adapter.retraces and len(self._passes) >= _MOST_PASSES and self._adapter.has_state()

@@ -16,6 +16,7 @@ class NativeSource(Source):
     def __init__(self, adapter: LoaderAdapter) -> None:
         self.adapter, self.loader, self.continues = adapter, adapter.loader, adapter.continues
         self.history = History(adapter)
+        self._settings = adapter.pipeline_settings()
         self._inherited = False
 
     @property
@@ -31,6 +32,7 @@ class NativeSource(Source):
             "length": None,
             "elastic": self.adapter.elastic,
             "shares": 1,
+            "settings": self._settings,
         }
 
     def set_epoch(self, epoch: int, asked: bool = True) -> None:
@@ -46,12 +48,14 @@ class NativeSource(Source):
         tape = rng.Tape(TAPE_MEMORY * 2 + read_ahead, place["tape"] if place and place["exact"] else ())
         if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
             return _NativeCursor(self, start, goal, tape, Pass(epoch))
-        restore, self._inherited = start is not None or self._inherited, False
-        start = start or self.carry()
+        restore, start = start is not None or self._inherited, start or self.carry()
+        self._inherited = False
         launch = self.history.retrace(start, goal.anchor, epoch, self.set_epoch) if restore else None
         return _NativeCursor(self, start, goal, tape, self.history.begin(start, epoch), launch)
 
     def carry(self) -> State:
+        if self.history.is_blank and not self._inherited and (loaded := self.adapter.loaded_state()) is not None:
+            self.load_own(loaded)
         return self.history.capture()
 
     def inherit(self, carry: State, exact: bool) -> None:
@@ -62,7 +66,7 @@ class NativeSource(Source):
         """Take a state that the library has made."""
         between = Frozen(state)
         self.adapter.restore(state)
-        self.history.adopt(self.carry() | {"between": between, "passes": ()})
+        self.history.adopt(self.history.capture() | {"between": between, "passes": ()})
         self._inherited = False
 
 

@@ -3,12 +3,12 @@
 import itertools
 import json
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils.data import ChainDataset, DataLoader
 
-from accelerate_dl_patch import LoaderAdapter, register_adapter
+from accelerate_dl_patch import LoaderAdapter, already_sharded, register_adapter
 
 from .. import library_data as make
 from ..docs import ROOT, run_samples
@@ -107,23 +107,6 @@ def test_an_endless_energon_loader_loses_nothing_between_loops(workers, root, tm
     assert on_ranks(2, run, True, 2) == [rounds[2:] for rounds in native]
 
 
-@pytest.mark.parametrize(("every_sec", "states", "read_again"), [(0, 3, 33), (36_000, 1, 129)])
-def test_energons_workers_are_asked_only_when_they_may_have_a_newer_state(
-    every_sec, states, read_again, root, tmp_path
-):
-    def run(*resume):
-        native = make.energon(root, 1, 2, endless=True, checkpoint_every_sec=every_sec)
-        script = Script(lambda: native, epochs=1, describe=ids_in, cap=140)
-        with patch.object(native, "save_state_rank", wraps=native.save_state_rank) as asked:
-            log = script.run(*resume, save=saver(tmp_path, (0, 130)))
-        return log, asked.call_count, native._global_sample_idx
-
-    whole, asked, _ = alone(run)
-    rest, _, read = alone(run, tmp_path / "(0, 130)", (0, 130))
-    assert rest == whole[130:]
-    assert (asked, read - len(rest)) == (states, read_again)
-
-
 @pytest.mark.parametrize("name", cases(["mosaic", "litdata", "energon", "nodes"]))
 def test_another_world_size_follows_the_library_or_is_refused(name, root, tmp_path):
     script = Script(partial(LOADERS[name], root, BATCH, 0), epochs=1, describe=ids_in)
@@ -135,6 +118,65 @@ def test_another_world_size_follows_the_library_or_is_refused(name, root, tmp_pa
     else:
         after = on_ranks(4, script.run, tmp_path / "(0, 4)", (0, 4))
         assert sorted(sample for log in before + after for entry in log for sample in entry[1]) == list(range(SIZE))
+
+
+def rebatched(root, batch, workers):
+    return make.webdataset(root, None, workers).batched(batch)
+
+
+@pytest.mark.parametrize(
+    ("build", "changed", "named"),
+    [
+        (make.energon, (2, 0), "batch sizes [3] became [2]"),
+        (LOADERS["energon, plain"], (2, 0), "batch sizes [3] became [2]"),
+        (LOADERS["nodes"], (2, 0), "batch sizes [3] became [2]"),
+        (make.webdataset, (3, 2), "workers [0] became [2]"),
+        (rebatched, (2, 0), "batch sizes [None, 3] became [None, 2]"),
+    ],
+)
+def test_a_change_inside_the_pipeline_is_refused_in_mid_epoch(build, changed, named, root, tmp_path):
+    before, after = (Script(partial(build, root, *each), epochs=1, describe=ids_in) for each in ((BATCH, 0), changed))
+    alone(lambda: before.run(save=saver(tmp_path, (0, 4))))
+    assert named in alone(outcome, after.run, tmp_path / "(0, 4)", (0, 4))
+
+
+def test_a_pipeline_may_change_between_epochs(root, tmp_path):
+    before, after = (Script(partial(make.webdataset, root, batch, 0), epochs=2, describe=ids_in) for batch in (3, 4))
+    alone(lambda: before.run(save=saver(tmp_path, (0, 24))))
+    rest = alone(after.run, tmp_path / "(0, 24)", (1, 0))
+    assert [sample for _, ids, _, _ in rest for sample in ids] == list(range(SIZE))
+
+
+def test_a_loader_without_a_length_is_true():
+    assert alone(lambda: bool(make_accelerator().prepare(make.nodes(SIZE, BATCH, 0))))
+
+
+@pytest.mark.parametrize(("mix", "copies"), [("RandomMix", 2), ("RoundRobin", 70), ("chain", 2)])
+def test_a_mix_of_webdatasets_is_not_split_again(mix, copies, root, tmp_path):
+    import webdataset as wds
+
+    def loader():
+        parts = [make.webdataset(root, BATCH, 0, own_loader=False).dataset for _ in range(copies)]
+        return DataLoader(ChainDataset(parts) if mix == "chain" else getattr(wds, mix)(parts, longest=True), 6 * copies)
+
+    script = Script(loader, 2, epochs=1, describe=ids_in)
+    whole = on_ranks(2, lambda: script.run(save=saver(tmp_path, (0, 2))))
+    assert sorted(i for log in whole for _, ids, _, _ in log for i in ids) == sorted(list(range(SIZE)) * copies)
+    assert on_ranks(2, script.run, tmp_path / "(0, 2)", (0, 2)) == [log[2:] for log in whole]
+
+
+@pytest.mark.parametrize("name", cases(["mosaic", "litdata"]))
+def test_a_stream_around_their_datasets_is_warned_about_and_can_be_declared(name, root):
+    def run():
+        accelerator = make_accelerator()
+        loader = DataLoader(ChainDataset([LOADERS[name](root, BATCH, 0).dataset]), BATCH)
+        with messages() as heard:
+            accelerator.prepare(loader)
+        return heard, [i for batch in accelerator.prepare(already_sharded(loader)) for i in ids_in(batch)]
+
+    (heard, mine), (_, theirs) = on_ranks(2, run)
+    assert "holds a StreamingDataset" in heard[0]
+    assert sorted(mine + theirs) == list(range(SIZE))
 
 
 def as_tokens(rows):

@@ -53,8 +53,14 @@ def nodes(root, batch, workers, mixed=False, **options):
     def part(size, offset):
         return tn.Mapper(tn.SamplerWrapper(DistributedSampler(range(size), 1, 0)), lambda index: ROWS[index + offset])
 
-    weights = {"a": 0.6, "b": 0.4}
-    rows = tn.MultiNodeWeightedSampler({"a": part(30, 0), "b": part(20, 30)}, weights) if mixed else part(66, 0)
+    if mixed == "once":  # One source has run out long before the end.
+        rows = tn.MultiNodeWeightedSampler(
+            {"a": part(66, 0), "b": part(6, 66)}, {"a": 0.5, "b": 0.5}, stop_criteria="ALL_DATASETS_EXHAUSTED"
+        )
+    elif mixed:
+        rows = tn.MultiNodeWeightedSampler({"a": part(30, 0), "b": part(20, 30)}, {"a": 0.6, "b": 0.4})
+    else:
+        rows = part(66, 0)
     # 33 batches of two put a snapshot on the last one.
     return tn.Loader(tn.Mapper(tn.Batcher(rows, 2), torch.utils.data.default_collate), **options)
 
@@ -105,6 +111,7 @@ LOADERS = {
     "webdataset, persistent": partial(detshuffled, own_loader=False, **PERSISTENT),
     "nodes": nodes,
     "nodes, mixed": partial(nodes, mixed=True),
+    "nodes, each source once": partial(nodes, mixed="once"),
     "nodes, no restart": partial(nodes, restart_on_stop_iteration=False),
     "subclass, persistent": partial(subclass, **PERSISTENT),
     "torchdata subclass": partial(subclass, base=StatefulDataLoader),

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .adapter import LoaderAdapter
+from . import litdata, mosaic
+from .adapter import LoaderAdapter, parts_from
 from .energon import EnergonAdapter
 from .litdata import LitDataAdapter, LitDatasetAdapter
 from .mosaic import MosaicAdapter
@@ -24,6 +25,11 @@ def register_adapter(adapter: type[LoaderAdapter]) -> type[LoaderAdapter]:
 
 def adapter_for(loader: Any) -> type[LoaderAdapter] | None:
     return next((adapter for adapter in _adapters if adapter.matches(loader)), None)
+
+
+def holds_sharded_dataset(stream: Any) -> bool:
+    """Whether it has a part that splits by rank when iterated, but that it might also just index."""
+    return any(parts_from(stream, *kind) for kind in (litdata.DATASET, mosaic.DATASET))
 
 
 for _adapter in (NodesAdapter, WebDatasetAdapter, LitDatasetAdapter, LitDataAdapter, MosaicAdapter, EnergonAdapter):

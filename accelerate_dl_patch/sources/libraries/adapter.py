@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...state.declared import declares_state
+from ...state.nearby import nearby
+
+_LARGEST_MIX = 10_000
 
 
 class LoaderAdapter:
@@ -25,6 +28,8 @@ class LoaderAdapter:
     #: Whether, for want of a `state_between_epochs`, a resume gets to the next epoch by reading on from the last
     #: `state` of the one before.
     retraces = False
+    #: The loader's own methods that save or restore, if they have other names. They warn after a look-ahead.
+    state_methods: tuple[str, ...] = ()
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -37,6 +42,10 @@ class LoaderAdapter:
     def is_sharded(self) -> bool | None:
         """Whether each rank reads its own part. If not, rank 0 dispatches. None leaves it to `dispatch_batches`."""
         return None
+
+    def pipeline_settings(self) -> dict[str, Any]:
+        """Plain values inside the pipeline that decide what a batch is. Inside an epoch, a resume needs the same."""
+        return {}
 
     def iterate(self) -> Iterator[Any]:
         """Begin a pass."""
@@ -57,9 +66,18 @@ class LoaderAdapter:
         """The state from which the next epoch starts, asked for once an epoch is over. None if there is none."""
         return None
 
+    def loaded_state(self) -> Any:
+        """Before the first pass: the state that the script has loaded with the library's own methods, if any."""
+        return None
+
     def restore(self, state: Any) -> None:
-        """Make the next `iter(loader)` start at either kind of state."""
+        """Make the next `iter(loader)` start at a state from any of the methods above."""
         self.loader.load_state_dict(state)
+
+
+def parts_from(whole: Any, module: str, name: str) -> list[Any]:
+    """The objects of a library's class that a loader or a stream is made of."""
+    return [part for part in nearby(whole, most_children=_LARGEST_MIX).values() if derives_from(part, module, name)]
 
 
 def derives_from(thing: Any, module: str, name: str | None = None) -> bool:

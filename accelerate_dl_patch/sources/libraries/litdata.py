@@ -12,9 +12,11 @@ from ..base import started
 from . import litdata_mix
 from .adapter import LoaderAdapter, derives_from
 
+DATASET = ("litdata.streaming", "StreamingDataset")
+
 
 def _is_single(dataset: Any) -> bool:
-    return derives_from(dataset, "litdata.streaming", "StreamingDataset")
+    return derives_from(dataset, *DATASET)
 
 
 def _parts(dataset: Any) -> list[Any]:
@@ -133,6 +135,14 @@ class LitDataAdapter(_LitData):
             return self._epochs() | {"cycling": deepcopy(loader.state_dict())}
         return {"current_epoch": self._epochs_counted()}
 
+    def loaded_state(self) -> Any:
+        loader, parts = self.loader, _parts(self.loader.dataset)
+        if not loader.restore:
+            return None
+        loaded = [copy(part._state_dict) for part in parts]  # before `state_dict` writes into them
+        datasets = loaded[0] if _is_single(loader.dataset) else {str(place): each for place, each in enumerate(loaded)}
+        return loader.state_dict() | {"dataset": datasets, "latest_worker_idx": loader._latest_worker_idx - 1}
+
     def restore(self, state: Any) -> None:
         super().restore(state)
         loader = self.loader
@@ -190,6 +200,9 @@ class LitDatasetAdapter(_LitData):
 
     def state_between_epochs(self) -> Any:
         return self._epochs()
+
+    def loaded_state(self) -> Any:
+        return getattr(self.loader.dataset, "_state_dict", None)
 
     def restore(self, state: Any) -> None:
         super().restore(state)

@@ -4,6 +4,8 @@ from typing import Any
 
 from .adapter import LoaderAdapter, derives_from
 
+DATASET = ("streaming.base.dataset", "StreamingDataset")
+
 
 class MosaicAdapter(LoaderAdapter):
     snapshot_every = None
@@ -11,9 +13,7 @@ class MosaicAdapter(LoaderAdapter):
 
     @classmethod
     def matches(cls, loader: Any) -> bool:
-        return derives_from(loader, "torch.utils.data", "DataLoader") and derives_from(
-            loader.dataset, "streaming.base.dataset", "StreamingDataset"
-        )
+        return derives_from(loader, "torch.utils.data", "DataLoader") and derives_from(loader.dataset, *DATASET)
 
     def is_sharded(self) -> bool:
         return True
@@ -29,6 +29,9 @@ class MosaicAdapter(LoaderAdapter):
     def state_between_epochs(self) -> Any:
         state = self.loader.dataset.state_dict(0, True)
         return {**state, "epoch": state["epoch"] + 1}
+
+    def loaded_state(self) -> Any:
+        return self.state(0) if hasattr(self.loader.dataset, "_resume_shm") else None
 
     def restore(self, state: Any) -> None:
         dataset = self.loader.dataset

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ...state.nearby import nearby
-from .adapter import LoaderAdapter, derives_from
+from .adapter import LoaderAdapter, derives_from, parts_from
 
 
 class WebDatasetAdapter(LoaderAdapter):
@@ -14,10 +13,26 @@ class WebDatasetAdapter(LoaderAdapter):
         return derives_from(loader, "webdataset", "WebLoader")
 
     def is_sharded(self) -> bool:
-        pipelines = [node for node in nearby(self.loader).values() if derives_from(node, "webdataset", "DataPipeline")]
-        return any(_tells_ranks_apart(stage) for pipeline in pipelines for stage in pipeline.pipeline)
+        resampled = any(type(stage).__name__.startswith("ResampledShard") for stage in _stages(self.loader))
+        return resampled or splits_by_node(self.loader)  # With resampling, each rank draws its own shards.
+
+    def pipeline_settings(self) -> dict[str, Any]:
+        loaders = parts_from(self.loader, "torch.utils.data", "DataLoader")
+        batchers = [stage for stage in _stages(self.loader) if _name(getattr(stage, "f", None)) == "_batched"]
+        sizes = [stage.args[0] if stage.args else stage.kw.get("batchsize") for stage in batchers]
+        return {
+            "batch sizes": [loader.batch_size for loader in loaders] + sizes,
+            "workers": [loader.num_workers for loader in loaders],
+        }
 
 
-def _tells_ranks_apart(stage: Any) -> bool:
-    resampled = type(stage).__name__.startswith("ResampledShard")  # each rank draws its own shards
-    return resampled or getattr(stage, "__name__", None) == "split_by_node"
+def splits_by_node(whole: Any) -> bool:
+    return any(_name(stage) == "split_by_node" for stage in _stages(whole))
+
+
+def _stages(whole: Any) -> list[Any]:
+    return [stage for pipeline in parts_from(whole, "webdataset", "DataPipeline") for stage in pipeline.pipeline]
+
+
+def _name(function: Any) -> str | None:
+    return getattr(function, "__name__", None)

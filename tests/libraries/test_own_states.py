@@ -1,0 +1,84 @@
+"""Runs that begin from a state that the library has saved, as when a job takes up the patch halfway."""
+
+from functools import partial
+from itertools import islice
+
+import pytest
+
+from .. import library_data as make
+from ..harness import alone, make_accelerator, messages
+from ..library_data import ids_in
+from .conftest import BATCH, SIZE, cases
+
+
+def save(loader):
+    if hasattr(loader, "save_state_rank"):
+        return loader.save_state_rank()
+    return loader.state_dict() if hasattr(loader, "state_dict") else loader.dataset.state_dict(7 * BATCH, 0, BATCH)
+
+
+def load(loader, state):
+    if hasattr(loader, "restore_state_rank"):
+        loader.restore_state_rank(state)
+    else:
+        (loader if hasattr(loader, "state_dict") else loader.dataset).load_state_dict(state)
+
+
+LOADERS = {
+    "energon": partial(make.energon, workers=0),
+    "energon, workers": partial(make.energon, workers=2, checkpoint_every_sec=60),
+    "mosaic": partial(make.mosaic, workers=0),
+    "litdata": partial(make.litdata, workers=0),
+    "litdata, workers": partial(make.litdata, workers=2),
+    "litdata, plain": partial(make.litdata, workers=0, own_loader=False),
+    "litdata, combined": partial(make.litdata_combined, workers=0),
+    "nodes": lambda root, batch: make.nodes(SIZE, batch, 0),
+}
+
+
+@pytest.mark.parametrize("name", cases(LOADERS))
+def test_a_state_that_was_loaded_before_prepare_lasts_through_checkpoints(name, root, tmp_path):
+    build = partial(LOADERS[name], root, BATCH)
+
+    def saved_natively():
+        loader = build()
+        list(islice(loader, 7))  # which is the middle of a round of workers
+        return save(loader)
+
+    def natively(state):
+        load(loader := build(), state)
+        return [ids_in(batch) for _ in range(3) for batch in loader]
+
+    def prepared(state=None, checkpoint=None):
+        accelerator, native, seen = make_accelerator(stateful=True), build(), []
+        if state is not None:
+            load(native, state)
+        loader = accelerator.prepare(native)
+        accelerator.load_state(checkpoint) if checkpoint else accelerator.save_state(tmp_path / "0")
+        for _ in range(loader.iteration, 3):
+            for batch in loader:
+                seen.append(ids_in(batch))
+                if not checkpoint and len(seen) in cuts:
+                    accelerator.save_state(tmp_path / str(len(seen)))
+        return seen
+
+    state, cuts = alone(saved_natively), (0, 1, 10, 45)
+    whole = alone(natively, state)
+    assert alone(prepared, state) == whole
+    for cut in cuts:
+        assert alone(prepared, None, tmp_path / str(cut)) == whole[cut:], cut
+
+
+def test_energons_own_save_warns_once_the_loader_has_read_ahead(root):
+    def run():
+        loader = make_accelerator().prepare(make.energon(root, BATCH, 0))
+        with messages() as before:
+            loader.save_state_rank()
+        next(iter(loader))
+        with messages() as after:
+            state = loader.save_state_rank()
+        return before, after, type(state).__name__
+
+    before, (warning,), kind = alone(run)
+    assert (before, kind) == ([], "SavableDataLoaderState")
+    assert "save_state_rank() is off by those batches" in warning
