@@ -1,10 +1,12 @@
 """`torchdata.nodes`."""
 
+import gc
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
 
 from .adapter import LoaderAdapter, derives_from
+
+_MOST_SOURCES = 1000  # Longer collections are data.
 
 
 class NodesAdapter(LoaderAdapter):
@@ -16,7 +18,7 @@ class NodesAdapter(LoaderAdapter):
 
     def pipeline_settings(self) -> dict[str, Any]:
         batchers = [node for node in _nodes(self.loader.root) if derives_from(node, "torchdata.nodes", "Batcher")]
-        return {"batch sizes": [node.batch_size for node in batchers]}
+        return {"batch sizes": sorted(node.batch_size for node in batchers)}
 
     def iterate(self) -> Iterator[Any]:
         restores, batches = self.loaded_state() is not None, iter(self.loader)
@@ -30,16 +32,17 @@ class NodesAdapter(LoaderAdapter):
         return getattr(self.loader, "_next_iter_state_dict", None)
 
 
-def _is_node(thing: Any) -> bool:
-    return derives_from(thing, "torchdata.nodes", "BaseNode")
-
-
 def _nodes(root: Any) -> list[Any]:
     found = [root]
     for node in found:
-        for value in list(vars(node).values()):
-            group = (
-                value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-            )
-            found += [each for each in takewhile(_is_node, group) if not any(each is known for known in found)]
+        found += [source for source in _sources(node) if not any(source is known for known in found)]
     return found
+
+
+def _sources(holder: Any, levels: int = 2) -> Iterator[Any]:
+    # `vars` would make Python slower at a node's attributes from then on. The first level may be their dict.
+    for value in gc.get_referents(holder):
+        if derives_from(value, "torchdata.nodes", "BaseNode"):
+            yield value
+        elif levels and isinstance(value, (dict, list, tuple)) and len(value) <= _MOST_SOURCES:
+            yield from _sources(value, levels - 1)
