@@ -4,14 +4,17 @@ Token ids are the cheapest data that people train on, as there is nothing to dec
 """
 
 import tempfile
+import time
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.distributed as dist
 
 from tests import library_data as make
-from tests.harness import alone
+from tests.harness import alone, on_ranks
 
 from .timing import accelerator_for, epochs_side_by_side, interleave, per_batch, summaries
 
@@ -34,29 +37,53 @@ def _compare(build, side_by_side):
         return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, ROUNDS)
 
 
+def _training_step():
+    time.sleep(0.01)  # The CPU is free, as it is while a GPU works.
+    dist.all_reduce(torch.zeros(1))  # The gradients keep the ranks in step, with either loader.
+
+
+def _compare_on_ranks(build, step):
+    with accelerator_for(True, stateful=True) as accelerator:
+        native = build()
+        loaders = {"native": native, "prepared": accelerator.prepare(native)}
+
+        def epoch(loader):
+            accelerator.wait_for_everyone()
+            return per_batch(loader, step)
+
+        return interleave({name: partial(epoch, loader) for name, loader in loaders.items()}, ROUNDS // 2)
+
+
 def _read_tokens(path, index):
     return {"id": index, "tokens": np.fromfile(path, np.int32, TOKENS, offset=4 * TOKENS * index)}
 
 
-def _measure(samples, tokens, cases):
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        alone(partial(make.write_all, root, SIZE, tokens=tokens), patched=False, timeout=900)
-        builders = {name: partial(getattr(make, name), root) for name in LIBRARIES}
-        reading = {"read": partial(_read_tokens, root / "tokens.bin")} if tokens else {}
-        builders["nodes"] = partial(make.nodes, SIZE, **reading)
-        return {
-            f"{name}, {workers} workers, {samples}": alone(
-                _compare,
-                partial(builders[name], BATCH, workers),
-                (name, workers) in IDLE_BETWEEN_BATCHES,
-                patched=False,
-                timeout=900,
-            )
-            for name, workers in cases
-        }
+def _builders(root, tokens):
+    root.mkdir()
+    alone(partial(make.write_all, root, SIZE, tokens=tokens), patched=False, timeout=900)
+    reading = {"read": partial(_read_tokens, root / "tokens.bin")} if tokens else {}
+    builders = {name: partial(getattr(make, name), root) for name in LIBRARIES}
+    return builders | {"nodes": partial(make.nodes, SIZE, **reading)}
+
+
+def _on_one(builders, name, workers):
+    build, side_by_side = partial(builders[name], BATCH, workers), (name, workers) in IDLE_BETWEEN_BATCHES
+    return alone(_compare, build, side_by_side, patched=False, timeout=900)
+
+
+def _on_two(builders, name, step):
+    return on_ranks(2, _compare_on_ranks, partial(builders[name], BATCH, 0), step, patched=False, timeout=900)[0]
 
 
 def run():
-    quickest = [("litdata", 0), ("nodes", 0)]
-    return _measure("tokens", TOKENS, product(LIBRARIES, (0, 2))) | _measure("integers", 0, quickest)
+    report = {}
+    with tempfile.TemporaryDirectory() as folder:
+        tokens, integers = _builders(Path(folder, "tokens"), TOKENS), _builders(Path(folder, "integers"), 0)
+        for name, workers in product(LIBRARIES, (0, 2)):
+            report[f"{name}, {workers} workers, tokens"] = _on_one(tokens, name, workers)
+        for name in LIBRARIES:
+            report[f"{name}, two ranks, 10 ms step"] = _on_two(tokens, name, _training_step)
+        for name in ("litdata", "nodes"):  # the quickest
+            report[f"{name}, 0 workers, integers"] = _on_one(integers, name, 0)
+            report[f"{name}, two ranks, no step"] = _on_two(tokens, name, None)
+    return report
