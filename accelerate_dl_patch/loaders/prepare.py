@@ -13,6 +13,7 @@ from ..messages import inform, warn_once
 from ..sources.dealer import OneByOne
 from ..sources.libraries import LoaderAdapter, adapter_for, holds_sharded_dataset
 from ..sources.libraries.adapter import derives_from
+from ..sources.libraries.webdataset import is_split_mix
 from .base import Loader
 from .dispatcher import DataLoaderDispatcher, replicas_in
 from .shard import DataLoaderShard, StatefulDataLoaderShard
@@ -92,7 +93,9 @@ class _Preparation:
                 f"{', '.join(dropped)}. To keep them, split the data by rank yourself and prepare "
                 "accelerate_dl_patch.already_sharded(loader), or register a LoaderAdapter."
             )
-        split = sharded_by(loader)
+        split, on_many = sharded_by(loader), self._place[1] > 1
+        if split is None and on_many and is_split_mix(loader.dataset):
+            split = "split_by_node", None
         if split is not None:
             self._announce(split[0])
             if split[1] not in (None, self._place[1]):
@@ -101,11 +104,9 @@ class _Preparation:
                 )
             options.update(num_processes=1, process_index=0, dispatch_batches=False, split_batches=False)
             options.update({"torch_device_mesh": None} if "torch_device_mesh" in options else {})
-        elif (
-            self._place[1] > 1 and isinstance(loader.dataset, IterableDataset) and holds_sharded_dataset(loader.dataset)
-        ):
+        elif on_many and isinstance(loader.dataset, IterableDataset) and holds_sharded_dataset(loader.dataset):
             warn_once(
-                f"This {type(loader.dataset).__name__} holds a StreamingDataset, which gives each rank only its own "
+                f"This {type(loader.dataset).__name__} holds a dataset that gives each rank only its own "
                 "part. If it iterates over that, splitting it again loses samples or hangs: prepare "
                 "accelerate_dl_patch.already_sharded(loader)."
             )

@@ -6,7 +6,6 @@ from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ..sources import datapipes, epochs, hf_streams
-from ..sources.libraries import webdataset
 from .base import Loader
 from .shard import StatefulDataLoaderShard
 
@@ -46,8 +45,6 @@ def sharded_by(loader: DataLoader) -> tuple[str, int | None] | None:
         return "split_dataset_by_node", nodes
     if is_declared_sharded(loader):
         return "already_sharded", None
-    if isinstance(loader.dataset, IterableDataset) and webdataset.splits_by_node(loader.dataset):
-        return "split_by_node", None
     return ("sharding_filter", None) if datapipes.shards_itself(loader.dataset) else None
 
 

@@ -54,9 +54,8 @@ class NativeSource(Source):
         return _NativeCursor(self, start, goal, tape, self.history.begin(start, epoch), launch)
 
     def carry(self) -> State:
-        if self.history.is_blank and not self._inherited and (loaded := self.adapter.loaded_state()) is not None:
-            self.load_own(loaded)
-        return self.history.capture()
+        loaded = self.adapter.loaded_state() if self.history.is_blank and not self._inherited else None
+        return self.history.capture() | ({} if loaded is None else {"between": Frozen(loaded)})
 
     def inherit(self, carry: State, exact: bool) -> None:
         self.history.adopt(carry)

@@ -36,7 +36,7 @@ def _is_opaque(kind: type) -> bool:
     return issubclass(kind, _OPAQUE) or is_ours or is_plumbing or not names.isdisjoint(_PARTS_OF_THE_RUN)
 
 
-def nearby(root: Any, skip: Any = None, most_depth: int = DEPTH, most_children: int = _MOST_CHILDREN) -> Owners:
+def nearby(root: Any, skip: Any = None, most_depth: int = DEPTH) -> Owners:
     """`root` and what its attributes lead to, nearest first. Containers are looked into, and are no level."""
     found, seen = {}, {id(skip)}
     queue = deque([("", root, 0)])
@@ -46,7 +46,7 @@ def nearby(root: Any, skip: Any = None, most_depth: int = DEPTH, most_children: 
             continue
         children: Iterable[tuple[Any, Any]]
         if isinstance(node, (list, tuple, dict)):
-            if len(node) <= most_children:
+            if len(node) <= _MOST_CHILDREN:
                 children = node.items() if isinstance(node, dict) else enumerate(node)
                 queue += [(f"{path}[{key}]", child, depth) for key, child in children if type(child) not in SCALARS]
                 seen.add(id(node))

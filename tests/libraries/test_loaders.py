@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 from accelerate_dl_patch import LoaderAdapter, already_sharded, register_adapter
 
@@ -165,17 +165,25 @@ def test_a_mix_of_webdatasets_is_not_split_again(mix, copies, root, tmp_path):
     assert on_ranks(2, script.run, tmp_path / "(0, 2)", (0, 2)) == [log[2:] for log in whole]
 
 
-@pytest.mark.parametrize("name", cases(["mosaic", "litdata"]))
+class Around(IterableDataset):
+    def __init__(self, inner):
+        self.notes, self.sources = [{"row": row} for row in range(600)], [inner]
+
+    def __iter__(self):
+        return iter(self.sources[0])
+
+
+@pytest.mark.parametrize("name", cases(["mosaic", "litdata", "webdataset"]))
 def test_a_stream_around_their_datasets_is_warned_about_and_can_be_declared(name, root):
     def run():
         accelerator = make_accelerator()
-        loader = DataLoader(ChainDataset([LOADERS[name](root, BATCH, 0).dataset]), BATCH)
+        loader = DataLoader(Around(LOADERS[name](root, BATCH, 0).dataset), BATCH)
         with messages() as heard:
             accelerator.prepare(loader)
         return heard, [i for batch in accelerator.prepare(already_sharded(loader)) for i in ids_in(batch)]
 
     (heard, mine), (_, theirs) = on_ranks(2, run)
-    assert "holds a StreamingDataset" in heard[0]
+    assert "gives each rank only its own part" in heard[0]
     assert sorted(mine + theirs) == list(range(SIZE))
 
 

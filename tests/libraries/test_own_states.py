@@ -8,10 +8,12 @@ import pytest
 from .. import library_data as make
 from ..harness import alone, make_accelerator, messages
 from ..library_data import ids_in
-from .conftest import BATCH, SIZE, cases
+from .conftest import BATCH, SIZE, cases, in_turn
 
 
-def save(loader):
+def saved_natively(build, root, read):
+    loader = build(root, BATCH)
+    list(islice(loader, read))
     if hasattr(loader, "save_state_rank"):
         return loader.save_state_rank()
     return loader.state_dict() if hasattr(loader, "state_dict") else loader.dataset.state_dict(7 * BATCH, 0, BATCH)
@@ -36,14 +38,15 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(LOADERS))
-def test_a_state_that_was_loaded_before_prepare_lasts_through_checkpoints(name, root, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        *(pytest.param(name, 7, marks=in_turn if name == "mosaic" else ()) for name in LOADERS),  # in mid-round
+        *((name, None) for name in ("energon", "litdata", "nodes")),
+    ],
+)
+def test_a_state_that_was_loaded_before_prepare_lasts_through_checkpoints(name, read, root, tmp_path):
     build = partial(LOADERS[name], root, BATCH)
-
-    def saved_natively():
-        loader = build()
-        list(islice(loader, 7))  # which is the middle of a round of workers
-        return save(loader)
 
     def natively(state):
         load(loader := build(), state)
@@ -62,11 +65,23 @@ def test_a_state_that_was_loaded_before_prepare_lasts_through_checkpoints(name, 
                     accelerator.save_state(tmp_path / str(len(seen)))
         return seen
 
-    state, cuts = alone(saved_natively), (0, 1, 10, 45)
+    state, cuts = alone(saved_natively, LOADERS[name], root, read), (0, 1, 10, 45)
     whole = alone(natively, state)
     assert alone(prepared, state) == whole
     for cut in cuts:
         assert alone(prepared, None, tmp_path / str(cut)) == whole[cut:], cut
+
+
+@pytest.mark.parametrize("name", cases(["energon", "mosaic", "litdata", "litdata, plain", "nodes"]))
+def test_a_loader_that_has_been_read_before_prepare_is_left_as_it_is(name, root):
+    def run(prepares):
+        accelerator, native = make_accelerator(), LOADERS[name](root, BATCH)
+        load(native, state)
+        next(iter(native))
+        return [[ids_in(batch) for batch in (accelerator.prepare(native) if prepares else native)] for _ in range(3)]
+
+    state = alone(saved_natively, LOADERS[name], root, 7)
+    assert alone(run, True) == alone(run, False)
 
 
 def test_energons_own_save_warns_once_the_loader_has_read_ahead(root):

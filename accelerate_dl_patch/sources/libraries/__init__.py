@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import litdata, mosaic
+from . import litdata, mosaic, webdataset
 from .adapter import LoaderAdapter, parts_from
 from .energon import EnergonAdapter
 from .litdata import LitDataAdapter, LitDatasetAdapter
@@ -28,8 +28,10 @@ def adapter_for(loader: Any) -> type[LoaderAdapter] | None:
 
 
 def holds_sharded_dataset(stream: Any) -> bool:
-    """Whether it has a part that splits by rank when iterated, but that it might also just index."""
-    return any(parts_from(stream, *kind) for kind in (litdata.DATASET, mosaic.DATASET))
+    """Whether it has a part that splits by rank when iterated, but that it might only index, or not read at all."""
+    return webdataset.splits_by_node(stream) or any(
+        parts_from(stream, *kind) for kind in (litdata.DATASET, mosaic.DATASET)
+    )
 
 
 for _adapter in (NodesAdapter, WebDatasetAdapter, LitDatasetAdapter, LitDataAdapter, MosaicAdapter, EnergonAdapter):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from ...state.declared import declares_state
 from ...state.nearby import nearby
-
-_LARGEST_MIX = 10_000
 
 
 class LoaderAdapter:
@@ -67,7 +67,7 @@ class LoaderAdapter:
         return None
 
     def loaded_state(self) -> Any:
-        """Before the first pass: the state that the script has loaded with the library's own methods, if any."""
+        """Before the first pass: the state that it will start from, if the script has loaded one or read already."""
         return None
 
     def restore(self, state: Any) -> None:
@@ -77,7 +77,11 @@ class LoaderAdapter:
 
 def parts_from(whole: Any, module: str, name: str) -> list[Any]:
     """The objects of a library's class that a loader or a stream is made of."""
-    return [part for part in nearby(whole, most_children=_LARGEST_MIX).values() if derives_from(part, module, name)]
+    parts = list(nearby(whole).values())
+    for value in [value for part in parts for value in vars(part).values()]:
+        if isinstance(value, (list, tuple)) and value and isinstance(value[0], IterableDataset):
+            parts += value  # `nearby` takes a long list for data.
+    return list({id(part): part for part in parts if derives_from(part, module, name)}.values())
 
 
 def derives_from(thing: Any, module: str, name: str | None = None) -> bool:

@@ -1,6 +1,7 @@
 """LitData."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy, deepcopy
 from enum import Enum, auto
 from itertools import chain
@@ -24,14 +25,22 @@ def _parts(dataset: Any) -> list[Any]:
     return getattr(dataset, "_datasets", [dataset])
 
 
-def _dataset_state(loader: Any, samples: int) -> dict[str, Any]:
-    dataset = loader.dataset
-    loaded = dataset._state_dict
-    dataset._state_dict = copy(loaded)  # `state_dict` writes into it, and new workers would start from that.
+@contextmanager
+def _sparing_loaded_states(dataset: Any) -> Iterator[None]:
+    """`state_dict` writes into them, and new workers would start from that."""
+    loaded = [(part, part._state_dict) for part in _parts(dataset)]
+    for part, state in loaded:
+        part._state_dict = copy(state)
     try:
-        return dataset.state_dict(samples, loader.num_workers, loader.batch_size or 1)
+        yield
     finally:
-        dataset._state_dict = loaded
+        for part, state in loaded:
+            part._state_dict = state
+
+
+def _dataset_state(loader: Any, samples: int) -> dict[str, Any]:
+    with _sparing_loaded_states(loader.dataset):
+        return loader.dataset.state_dict(samples, loader.num_workers, loader.batch_size or 1)
 
 
 class _Phase(Enum):
@@ -136,12 +145,17 @@ class LitDataAdapter(_LitData):
         return {"current_epoch": self._epochs_counted()}
 
     def loaded_state(self) -> Any:
-        loader, parts = self.loader, _parts(self.loader.dataset)
-        if not loader.restore:
+        loader, dataset = self.loader, self.loader.dataset
+        if not (loader.restore or loader.current_epoch):
             return None
-        loaded = [copy(part._state_dict) for part in parts]  # before `state_dict` writes into them
-        datasets = loaded[0] if _is_single(loader.dataset) else {str(place): each for place, each in enumerate(loaded)}
-        return loader.state_dict() | {"dataset": datasets, "latest_worker_idx": loader._latest_worker_idx - 1}
+        with _sparing_loaded_states(dataset):
+            state = loader.state_dict() if loader.restore else self.state_between_epochs()
+        if not loader.restore:
+            return state
+        self._note_load()
+        loaded = {str(place): part._state_dict for place, part in enumerate(_parts(dataset))}
+        turn = loader._latest_worker_idx - 1  # Loading has added one.
+        return state | {"dataset": loaded["0"] if _is_single(dataset) else loaded, "latest_worker_idx": turn}
 
     def restore(self, state: Any) -> None:
         super().restore(state)
@@ -165,8 +179,11 @@ class LitDataAdapter(_LitData):
         if dealt:
             loader.dataset._state_dict["resume_mode"] = "elastic"
             loader.dataset._elastic_drop_first = saved["sample_in_epoch"] - saved["num_samples_yielded"] * world
-        self._offset, self._phase = loader._num_samples_yielded_streaming, _Phase.LOADED
-        self._dropped = getattr(loader.dataset, "_elastic_drop_first", None)
+        self._note_load()
+
+    def _note_load(self) -> None:
+        self._offset, self._phase = self.loader._num_samples_yielded_streaming, _Phase.LOADED
+        self._dropped = getattr(self.loader.dataset, "_elastic_drop_first", None)
 
 
 class LitDatasetAdapter(_LitData):
@@ -202,7 +219,10 @@ class LitDatasetAdapter(_LitData):
         return self._epochs()
 
     def loaded_state(self) -> Any:
-        return getattr(self.loader.dataset, "_state_dict", None)
+        if state := getattr(self.loader.dataset, "_state_dict", None):
+            self._offset, self._phase = state["num_samples_yielded"], _Phase.LOADED
+            return state
+        return self._epochs() if any(part.current_epoch != 1 for part in _parts(self.loader.dataset)) else None
 
     def restore(self, state: Any) -> None:
         super().restore(state)

@@ -31,7 +31,10 @@ class MosaicAdapter(LoaderAdapter):
         return {**state, "epoch": state["epoch"] + 1}
 
     def loaded_state(self) -> Any:
-        return self.state(0) if hasattr(self.loader.dataset, "_resume_shm") else None
+        dataset = self.loader.dataset
+        if hasattr(dataset, "_resume_shm") and (state := self.state(0))["epoch"] >= dataset.next_epoch:
+            return state
+        return self.state_between_epochs() if dataset.next_epoch else None
 
     def restore(self, state: Any) -> None:
         dataset = self.loader.dataset

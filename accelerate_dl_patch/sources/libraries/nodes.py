@@ -21,9 +21,16 @@ class NodesAdapter(LoaderAdapter):
         return {"batch sizes": sorted(node.batch_size for node in batchers)}
 
     def iterate(self) -> Iterator[Any]:
-        restores, batches = self.loaded_state() is not None, iter(self.loader)
+        restores = self.loaded_state() is not None
+        batches: Any = iter(self.loader)
+        if not restores:
+            return batches
+        if (
+            getattr(batches, "_cached_item", None) is None
+        ):  # A state from an epoch's end would stand for all later ones.
+            batches._cached_state_dict = None
         # A restored node that is not read again would take its epoch for one that it has yet to begin, and repeat it.
-        for node in _nodes(self.loader.root) if restores else ():
+        for node in _nodes(self.loader.root):
             if getattr(node, "_started", None) is False and getattr(node, "_num_yielded", None):
                 node._started = True
         return batches

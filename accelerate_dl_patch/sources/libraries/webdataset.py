@@ -4,6 +4,12 @@ from typing import Any
 
 from .adapter import LoaderAdapter, derives_from, parts_from
 
+_MIXES = {
+    ("webdataset.mix", "RandomMix"),
+    ("webdataset.mix", "RoundRobin"),
+    ("torch.utils.data.dataset", "ChainDataset"),
+}
+
 
 class WebDatasetAdapter(LoaderAdapter):
     @classmethod
@@ -24,6 +30,19 @@ class WebDatasetAdapter(LoaderAdapter):
             "batch sizes": [loader.batch_size for loader in loaders] + sizes,
             "workers": [loader.num_workers for loader in loaders],
         }
+
+
+def is_split_mix(dataset: Any) -> bool:
+    """Whether it only takes turns among pipelines that each split by rank. What another class does cannot be told."""
+    kind = type(dataset)
+    return (
+        (kind.__module__, kind.__name__) in _MIXES
+        and isinstance(dataset.datasets, (list, tuple))
+        and all(
+            splits_by_node(part) if derives_from(part, "webdataset", "DataPipeline") else is_split_mix(part)
+            for part in dataset.datasets
+        )
+    )
 
 
 def splits_by_node(whole: Any) -> bool:
