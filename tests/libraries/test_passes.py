@@ -65,6 +65,16 @@ def nodes(root, batch, workers, mixed=False, **options):
     return tn.Loader(tn.Mapper(tn.Batcher(rows, 2), torch.utils.data.default_collate), **options)
 
 
+def nodes_subclass(root, batch, workers):
+    from torchdata import nodes as tn
+
+    class Own(tn.Loader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    return Own(nodes(root, batch, workers).root)
+
+
 class KnowsItsEpoch(Sampler):
     epoch = done = resumed = 0
 
@@ -113,6 +123,7 @@ LOADERS = {
     "nodes, mixed": partial(nodes, mixed=True),
     "nodes, each source once": partial(nodes, mixed="once"),
     "nodes, no restart": partial(nodes, restart_on_stop_iteration=False),
+    "nodes subclass": nodes_subclass,
     "subclass, persistent": partial(subclass, **PERSISTENT),
     "torchdata subclass": partial(subclass, base=StatefulDataLoader),
     "torchdata subclass, epoch in the state": partial(subclass, base=StatefulDataLoader, sampler=KnowsItsEpoch),

@@ -28,7 +28,7 @@ def _parts(dataset: Any) -> list[Any]:
 @contextmanager
 def _sparing_loaded_states(dataset: Any) -> Iterator[None]:
     """`state_dict` writes into them, and new workers would start from that."""
-    loaded = [(part, part._state_dict) for part in _parts(dataset)]
+    loaded = [(part, part._state_dict) for part in _parts(dataset) if getattr(part, "_state_dict", None)]
     for part, state in loaded:
         part._state_dict = copy(state)
     try:
@@ -146,12 +146,10 @@ class LitDataAdapter(_LitData):
 
     def loaded_state(self) -> Any:
         loader, dataset = self.loader, self.loader.dataset
-        if not (loader.restore or loader.current_epoch):
-            return None
         with _sparing_loaded_states(dataset):
-            state = loader.state_dict() if loader.restore else self.state_between_epochs()
-        if not loader.restore:
-            return state
+            if not loader.restore:
+                return self.state_between_epochs() if loader.current_epoch else None
+            state = loader.state_dict()
         self._note_load()
         loaded = {str(place): part._state_dict for place, part in enumerate(_parts(dataset))}
         turn = loader._latest_worker_idx - 1  # Loading has added one.

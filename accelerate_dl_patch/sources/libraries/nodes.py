@@ -21,22 +21,23 @@ class NodesAdapter(LoaderAdapter):
         return {"batch sizes": sorted(node.batch_size for node in batchers)}
 
     def iterate(self) -> Iterator[Any]:
-        restores = self.loaded_state() is not None
-        batches: Any = iter(self.loader)
-        if not restores:
-            return batches
-        if (
-            getattr(batches, "_cached_item", None) is None
-        ):  # A state from an epoch's end would stand for all later ones.
-            batches._cached_state_dict = None
-        # A restored node that is not read again would take its epoch for one that it has yet to begin, and repeat it.
-        for node in _nodes(self.loader.root):
-            if getattr(node, "_started", None) is False and getattr(node, "_num_yielded", None):
-                node._started = True
+        restores, batches = self.loaded_state() is not None, iter(self.loader)
+        if restores:
+            _mend_restored(getattr(self.loader, "_it", None))
         return batches
 
     def loaded_state(self) -> Any:
         return getattr(self.loader, "_next_iter_state_dict", None)
+
+
+def _mend_restored(iterator: Any) -> None:
+    # After a state from an epoch's end, the iterator would go on returning that state.
+    if getattr(iterator, "_cached_state_dict", None) is not None and iterator._cached_item is None:
+        iterator._cached_state_dict = None
+    # A node that is not read again would take its epoch for one that it has yet to begin, and repeat it.
+    for node in _nodes(iterator):
+        if getattr(node, "_started", None) is False and getattr(node, "_num_yielded", None):
+            node._started = True
 
 
 def _nodes(root: Any) -> list[Any]:
