@@ -1,7 +1,11 @@
-"""Every check, each in an environment pinned by one cell of accelerate_dl_patch/patching/matrix.json."""
+"""Every check, each in an environment pinned by one cell of accelerate_dl_patch/patching/matrix.json.
+
+`python3 run_nox.py --list` names the sessions. They share their cell's environment, because torch is slow to install.
+"""
 
 import json
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -11,9 +15,17 @@ import nox
 
 ROOT = Path(__file__).parent
 CELLS: dict[str, dict[str, str]] = json.loads((ROOT / "accelerate_dl_patch/patching/matrix.json").read_text())
-TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "pytest-timeout==2.4.0", "tqdm", "packaging"]
-TOOLS += ["hypothesis==6.177.3; python_version > '3.10'", "hypothesis; python_version == '3.10'"]
-LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "types-tqdm"]
+TOOLS = [
+    "pytest==9.2.0",
+    "pytest-xdist==3.9.0",
+    "pytest-timeout==2.4.0",
+    "tqdm",
+    "packaging",
+    "hypothesis==6.177.3; python_version > '3.10'",
+    "hypothesis; python_version == '3.10'",
+]
+RUFF = "ruff==0.17.8"
+LINTERS = [RUFF, "mypy==2.5.0", "types-tqdm"]
 # Without their own dependency lists, which pull in torchvision and another torch.
 LIBRARIES = ["megatron-energon==7.4.1", "mosaicml-streaming==0.13.0", "litdata==0.2.76", "trl==1.20.0"]
 LIBRARY_NEEDS = [
@@ -22,40 +34,80 @@ LIBRARY_NEEDS = [
     *("requests", "boto3"),
 ]
 LIBRARY_TESTS = ["tests/libraries", "tests/test_integration.py"]
-MATRIX_TESTS = ["-m", "matrix and not thorough", *(f"--ignore={path}" for path in LIBRARY_TESTS)]
+WITHOUT_LIBRARY_TESTS = [f"--ignore={path}" for path in LIBRARY_TESTS]
+MATRIX_TESTS = ["-m", "matrix and not thorough", *WITHOUT_LIBRARY_TESTS]
 PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"]
 
-nox.options.default_venv_backend = "none"  # Sessions share their cell's environment: torch is slow to install.
+nox.options.default_venv_backend = "none"  # `Environment` makes them.
 nox.options.sessions = ["lint", "tests"]
 
 
-class Environment:
-    def __init__(self, session: nox.Session, name: str = "newest", pins: dict[str, str] | None = None) -> None:
-        self._session, pins = session, dict(pins or CELLS[name])
-        folder = ROOT / ".nox" / name
-        self.python, self._log = folder / "bin" / "python", folder / "installed.txt"
-        if not self._log.exists() or not self._log.read_text().startswith(json.dumps(pins)):
-            shutil.rmtree(folder, ignore_errors=True)
-            self._create(folder, pins["python"], pins["torch"])
-            self._log.write_text(json.dumps(pins) + "\n")
-        versions = [f"{package}=={version}" if version else package for package, version in pins.items()]
-        old = ["setuptools<81"] if pins["accelerate"] == "0.20.3" else []  # It imports pkg_resources.
-        self.install(*versions[1:], *TOOLS, *old)
+def succeeds(*command: str) -> bool:
+    return subprocess.run(command, capture_output=True).returncode == 0
 
-    def _create(self, folder: Path, python: str, torch: str) -> None:
-        if torch == CELLS["newest"]["torch"]:
-            interpreter = sys.executable if sys.version.startswith(f"{python}.") else shutil.which(f"python{python}")
-            if interpreter is None:
-                self._session.warn(f"Python {python} is not installed, so this runs on {sys.version.split()[0]}.")
-            self._session.run(interpreter or sys.executable, "-m", "venv", str(folder), external=True)
-        elif shutil.which("micromamba"):
-            packages = [f"python={python}", f"pytorch={torch}=cpu_generic*", "pip"]
-            self._session.run("micromamba", "create", "-qy", "-p", str(folder), "-c", "conda-forge", *packages)
-        else:
+
+def working_python(version: str) -> str | None:
+    if sys.version.startswith(f"{version}."):
+        return sys.executable
+    found = shutil.which(f"python{version}")
+    # pyenv puts a name on the path for every version that it has, but only the selected ones run.
+    if found and succeeds(found, "--version"):
+        return found
+    return None
+
+
+def requirements(pins: dict[str, str]) -> list[str]:
+    """What pip installs in a cell. An empty pin stands for the newest release."""
+    packages = []
+    for name, version in pins.items():
+        if name != "python":
+            packages.append(f"{name}=={version}" if version else name)
+    packages += TOOLS
+    if pins["accelerate"] == "0.20.3":
+        packages.append("setuptools<81")  # That release imports pkg_resources.
+    return packages
+
+
+class Environment:
+    """A folder under `.nox/` with the pins of one cell. It is kept between runs, and made anew if the pins change."""
+
+    def __init__(self, session: nox.Session, name: str = "newest", pins: dict[str, str] | None = None) -> None:
+        pins = pins or CELLS[name]
+        self._session = session
+        self._folder = ROOT / ".nox" / name
+        self._log = self._folder / "installed.txt"  # the pins, then each `pip install` that has succeeded
+        self.python = self._folder / "bin" / "python"
+        if not self._log.exists() or not self._log.read_text().startswith(json.dumps(pins)):
+            shutil.rmtree(self._folder, ignore_errors=True)
+            if pins["torch"] == CELLS["newest"]["torch"]:
+                self._create_venv(pins["python"])
+            else:
+                self._create_from_conda_forge(pins["python"], pins["torch"])
+            self._log.write_text(json.dumps(pins) + "\n")
+        self.install(*requirements(pins))
+
+    def _create_venv(self, python: str) -> None:
+        interpreter = working_python(python)
+        if interpreter is None:
+            self._session.warn(f"Python {python} is not installed, so this runs on {sys.version.split()[0]}.")
+            interpreter = sys.executable
+        if succeeds(interpreter, "-c", "import ensurepip"):
+            self._session.run(interpreter, "-m", "venv", str(self._folder), external=True)
+        else:  # Debian and Ubuntu leave it out. virtualenv comes with nox, and brings a pip of its own.
+            self._session.run(sys.executable, "-m", "virtualenv", "-p", interpreter, str(self._folder), external=True)
+
+    def _create_from_conda_forge(self, python: str, torch: str) -> None:
+        """PyPI's torch for Linux comes with gigabytes of CUDA, which would be too much for every cell."""
+        if not shutil.which("micromamba"):
             self._session.skip(f"NOT RUN: the CPU build of torch {torch} needs micromamba.")
+        # The generic build is the smaller one, but for a new release there may be only the one with MKL.
+        build = "cpu_*" if torch == CELLS["next-torch"]["torch"] else "cpu_generic*"
+        packages = [f"python={python}", f"pytorch={torch}={build}", "pip"]
+        self._session.run("micromamba", "create", "-qy", "-p", str(self._folder), "-c", "conda-forge", *packages)
 
     def install(self, *arguments: str) -> None:
-        if (line := " ".join(arguments)) not in self._log.read_text().splitlines():
+        line = " ".join(arguments)
+        if line not in self._log.read_text().splitlines():
             self.run("-m", "pip", "install", "-q", "--no-compile", "--disable-pip-version-check", *arguments)
             self._log.write_text(f"{self._log.read_text()}{line}\n")
 
@@ -64,8 +116,9 @@ class Environment:
         self.install("--no-warn-conflicts", *LIBRARY_NEEDS)
 
     def run(self, *arguments: str | Path, **variables: str) -> None:
-        variables = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
-        self._session.run(str(self.python), *map(str, arguments), env=variables, external=True)
+        # The tests start many interpreters. Without cached bytecode, each one compiles torch anew.
+        usual = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
+        self._session.run(str(self.python), *map(str, arguments), env={**usual, **variables}, external=True)
 
 
 @nox.session
@@ -87,7 +140,13 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite, on the newest pins."""
-    Environment(session).run(*PYTEST, *(f"--ignore={path}" for path in LIBRARY_TESTS), *session.posargs)
+    Environment(session).run(*PYTEST, "-m", "not thorough", *WITHOUT_LIBRARY_TESTS, *session.posargs)
+
+
+@nox.session
+def thorough(session: nox.Session) -> None:
+    """The cases that `tests` leaves out: more ranks, more kinds of data and longer epochs."""
+    Environment(session).run(*PYTEST, "-m", "thorough", *WITHOUT_LIBRARY_TESTS, *session.posargs)
 
 
 @nox.session
@@ -111,24 +170,30 @@ def hang(session: nox.Session) -> None:
     Environment(session, "oldest").run("-m", "tests.hosts.datapipe_hang")
 
 
+def fetch_accelerates_tests(environment: Environment, folder: Path) -> Path:
+    """Its tests of the data loader, which only the sdist has."""
+    version = CELLS["newest"]["accelerate"]
+    only_the_sdist = ["--no-deps", "--no-binary", ":all:", "--no-build-isolation"]
+    environment.run("-m", "pip", "download", "-q", *only_the_sdist, "-d", folder, f"accelerate=={version}")
+    suite = folder / "test_data_loader.py"
+    with tarfile.open(folder / f"accelerate-{version}.tar.gz") as sdist:
+        member = sdist.extractfile(f"accelerate-{version}/tests/{suite.name}")
+        assert member is not None
+        suite.write_bytes(member.read())
+    return suite
+
+
 @nox.session
 def accelerate_tests(session: nox.Session) -> None:
     """Accelerate's own data loader tests and two-rank scripts, with the patch applied."""
-    environment, version = Environment(session), CELLS["newest"]["accelerate"]
+    environment = Environment(session)
     environment.install("parameterized")
     with tempfile.TemporaryDirectory() as folder:
-        download = ["download", "-q", "--no-deps", "--no-binary", ":all:", "--no-build-isolation", "-d", folder]
-        environment.run("-m", "pip", *download, f"accelerate=={version}")
-        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as sdist:
-            member = sdist.extractfile(f"accelerate-{version}/tests/test_data_loader.py")
-            assert member is not None
-            (suite := Path(folder, "test_data_loader.py")).write_bytes(member.read())
-        # Four cases want state_dict() to equal torchdata's, key for key.
-        environment.run(
-            "-m", "accelerate_dl_patch", "run", "-m", "pytest", "-q", suite, "-k", "not equivalent_to_torchdata"
-        )
+        suite = fetch_accelerates_tests(environment, Path(folder))
+        chosen = "not equivalent_to_torchdata"  # Four cases want state_dict() to equal torchdata's, key for key.
+        environment.run("-m", "accelerate_dl_patch", "run", "-m", "pytest", "-q", suite, "-k", chosen)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     for script in ("test_script", "test_sync", "test_distributed_data_loop"):
-        launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
         environment.run(*launch, "-m", "tests.hosts.accelerate_script", script, ACCELERATE_USE_CPU="true")
 
 
@@ -143,7 +208,7 @@ def bench(session: nox.Session) -> None:
     """The benchmarks. Writes build/bench.json and build/resume.png."""
     environment = Environment(session)
     environment.install_libraries()
-    environment.install("--no-warn-conflicts", "grain==0.2.19", "matplotlib")
+    environment.install("--no-warn-conflicts", "grain==0.2.19", "zephon==0.2.0", "matplotlib")
     environment.run("-m", "benchmarks", *session.posargs)
 
 
@@ -151,7 +216,7 @@ def bench(session: nox.Session) -> None:
 def upstream(session: nox.Session) -> None:
     """Check each staged pull request, and write its patch to build/upstream/."""
     environment = Environment(session)
-    environment.install("parameterized", LINTERS[0])
+    environment.install("parameterized", RUFF)
     environment.run("upstream/stage.py", *session.posargs)
 
 
@@ -161,8 +226,10 @@ def canary(session: nox.Session) -> None:
     shutil.rmtree(ROOT / ".nox" / "canary", ignore_errors=True)
     unpinned = dict.fromkeys(("accelerate", "torchdata", "datasets", "transformers"), "")
     environment = Environment(session, "canary", CELLS["newest"] | unpinned)
-    environment.run("-m", "tests.hosts.canary", *(flag for flag in session.posargs if flag == "--accept"))
-    environment.run(*PYTEST, *MATRIX_TESTS, *(flag for flag in session.posargs if flag != "--accept"))
+    for_the_report = [flag for flag in session.posargs if flag == "--accept"]
+    for_pytest = [flag for flag in session.posargs if flag != "--accept"]
+    environment.run("-m", "tests.hosts.canary", *for_the_report)
+    environment.run(*PYTEST, *MATRIX_TESTS, *for_pytest)
 
 
 @nox.session
@@ -172,10 +239,32 @@ def release(session: nox.Session) -> None:
     builder.install("build")
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
     builder.run("-m", "build", "--outdir", ROOT / "dist", ROOT)
-    for source in (str(next((ROOT / "dist").glob("*.whl"))), f"git+{ROOT.as_uri()}"):
+    (wheel,) = (ROOT / "dist").glob("*.whl")
+    for source in (str(wheel), f"git+{ROOT.as_uri()}"):
         with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
             session.run(str(builder.python), "-m", "venv", "clean")
             session.run("clean/bin/pip", "install", "-q", "--no-compile", f"torch=={CELLS['newest']['torch']}", source)
             shutil.copy(ROOT / "examples" / "demo.py", folder)
-            session.run("clean/bin/python", "demo.py", "--patched-only", env={"PYTHONPATH": None})
+            session.run("clean/bin/python", "demo.py", "--patched-only", "--torchrun", env={"PYTHONPATH": None})
             session.run("clean/bin/accelerate-dl-patch", "--help", env={"PYTHONPATH": None}, silent=True)
+
+
+@nox.session
+def backends(session: nox.Session) -> None:
+    """Kill and resume real runs on FSDP2, device meshes and DeepSpeed, on CPU."""
+    environment = Environment(session, "backends", CELLS["newest"])
+    environment.install("hjson", "py-cpuinfo", "msgpack", "einops", "ninja", "pydantic", "wheel")
+    session.env.update(DS_BUILD_OPS="0", DS_ACCELERATOR="cpu")  # DeepSpeed then compiles nothing and needs no GPU.
+    environment.install("--no-deps", "--no-build-isolation", "deepspeed==0.20.3")
+    environment.run("-m", "pytest", "-q", "tests/backends/sharded_runs.py", *session.posargs)
+
+
+@nox.session
+def xla(session: nox.Session) -> None:
+    """Save and resume on torch_xla's CPU device."""
+    environment = Environment(session, "xla", CELLS["newest"] | {"torch": "2.9.1"})
+    environment.install("absl-py", "requests")
+    environment.install("--no-deps", "torch_xla==2.9.0")
+    libpython = str(environment.python.parents[1] / "lib")  # torch_xla links against it.
+    pytest = ["-m", "pytest", "-q", "tests/backends/xla_runs.py", *session.posargs]
+    environment.run(*pytest, LD_LIBRARY_PATH=libpython, PJRT_DEVICE="CPU")

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from .loaders.shard import StatefulDataLoaderShard
     from .loaders.sharding import already_sharded, shard
     from .sampler import FeistelSampler
-    from .sources.libraries import LoaderAdapter, register_adapter
+    from .saving.survey import latest_checkpoint
+    from .sources.adapted import LoaderAdapter, register_adapter
 
 __all__ = [
     "CheckpointError",
@@ -23,6 +24,7 @@ __all__ = [
     "StatefulDataLoaderShard",
     "already_sharded",
     "apply",
+    "latest_checkpoint",
     "register_adapter",
     "revert",
     "shard",
@@ -33,10 +35,11 @@ __all__ = [
 # These import Accelerate, and `apply()` is the one to say so if that does not fit.
 _LAZY = {
     "FeistelSampler": ".sampler",
-    "LoaderAdapter": ".sources.libraries",
+    "LoaderAdapter": ".sources.adapted",
     "StatefulDataLoaderShard": ".loaders.shard",
     "already_sharded": ".loaders.sharding",
-    "register_adapter": ".sources.libraries",
+    "latest_checkpoint": ".saving.survey",
+    "register_adapter": ".sources.adapted",
     "shard": ".loaders.sharding",
     "verify": ".cli.verify",
 }

@@ -1,4 +1,8 @@
-"""Operations on batches of any structure."""
+"""Operations on batches of any structure.
+
+A batch is whatever the collator returns. Mappings, lists, tuples and dataclasses are looked into, and all else is a
+leaf. A container that is met again inside itself is a leaf too, so that a batch with a cycle ends.
+"""
 
 import copy
 import dataclasses
@@ -11,6 +15,8 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
+
+Seen = tuple[Any, ...]  # the containers above a node
 
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -43,13 +49,18 @@ def _rebuilt(node: Any, fields: dict[Any, Any]) -> Any:
     return clone
 
 
-def leaves(node: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
-    fields = fields_of(node)
+def _fields_once(node: Any, seen: Seen) -> dict[Any, Any] | None:
+    """Like `fields_of`, but None for a container that the walk is inside already."""
+    return None if any(node is above for above in seen) else fields_of(node)
+
+
+def leaves(node: Any, path: str = "batch", seen: Seen = ()) -> Iterator[tuple[str, Any]]:
+    fields = _fields_once(node, seen)
     if fields is None:
         yield path, node
     else:
         for key, child in fields.items():
-            yield from leaves(child, f"{path}[{key!r}]")
+            yield from leaves(child, f"{path}[{key!r}]", (*seen, node))
 
 
 def map_leaves(change: Callable[..., Any], node: Any, *others: Any) -> Any:
@@ -61,13 +72,13 @@ def map_leaves(change: Callable[..., Any], node: Any, *others: Any) -> Any:
     return _rebuilt(node, {key: map_leaves(change, child, *(t[key] for t in theirs)) for key, child in fields.items()})
 
 
-def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
+def to_device(node: Any, device: Any, non_blocking: bool, seen: Seen = ()) -> Any:
     """Like Accelerate's `send_to_device`, but it also looks inside dataclasses."""
-    if type(node) is dict:  # the usual batch, at a third of the cost
+    if type(node) is dict and not seen:  # the usual batch, at a third of the cost
         moved = node.copy()
         for key, child in node.items():
             if type(child) is not Tensor or child.device != device:
-                moved[key] = to_device(child, device, non_blocking)
+                moved[key] = to_device(child, device, non_blocking, (*seen, node))
         return moved
     if type(node) is Tensor:
         return node if node.device == device else node.to(device, non_blocking=non_blocking)
@@ -75,15 +86,15 @@ def to_device(node: Any, device: Any, non_blocking: bool) -> Any:
         return node
     if hasattr(node, "to"):
         return send_to_device(node, device, non_blocking=non_blocking)
-    fields = fields_of(node)
+    fields = _fields_once(node, seen)
     if fields is None:
         return node
     # Energon keeps hundreds of bookkeeping values per batch in fields such as `__restore_key__`.
     is_record = dataclasses.is_dataclass(node)
-    moved = {
-        key: child if is_record and str(key).startswith("__") else to_device(child, device, non_blocking)
-        for key, child in fields.items()
-    }
+    moved = dict(fields)
+    for key, child in fields.items():
+        if not (is_record and str(key).startswith("__")):
+            moved[key] = to_device(child, device, non_blocking, (*seen, node))
     return node if all(map(operator.is_, moved.values(), fields.values())) else _rebuilt(node, moved)
 
 

@@ -1,7 +1,12 @@
-"""How the patch talks to users: log lines, warnings that come once, and the replay progress bar."""
+"""How the patch talks to users: log lines, warnings that come once, and the replay progress bar.
 
+An inexact resume has one cause and many symptoms. The user hears the cause if it is known, and else one symptom.
+"""
+
+import inspect
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -12,6 +17,7 @@ from .errors import PatchWarning
 
 logger = logging.getLogger("accelerate_dl_patch")
 _warned: set[str] = set()
+_explanations: list[str] = []  # since the latest load
 
 
 class _UnlessConfigured(logging.Handler):
@@ -41,6 +47,31 @@ def warn_once(message: str, *, any_rank: bool = False) -> None:
     if message not in _warned and (any_rank or is_main_process()):
         _warned.add(message)
         warnings.warn(message, PatchWarning, stacklevel=2)
+
+
+def explain(cause: str, *, any_rank: bool = False) -> None:
+    """Warn of something that makes the present resume inexact."""
+    _explanations.append(cause)
+    warn_once(cause, any_rank=any_rank)
+
+
+def warn_unless_explained(symptom: str) -> None:
+    """Warn of what an inexact resume looks like on this rank, unless the user has been told its cause."""
+    if not _explanations:
+        _explanations.append(symptom)
+        warn_once(symptom, any_rank=True)
+
+
+def script_line() -> str:
+    """The line of the user's script that has led here."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("accelerate", "accelerate_dl_patch"):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "the script"
+
+
+def begin_resume() -> None:
+    _explanations.clear()
 
 
 def replaying(count: int, unit: str) -> Iterable[int]:

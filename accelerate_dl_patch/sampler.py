@@ -1,4 +1,8 @@
-"""A shuffling sampler that never builds its permutation."""
+"""A shuffling sampler that never builds its permutation.
+
+A Feistel network is a small cipher, so it maps each place in the epoch to another index. Any part of the order can be
+worked out from its places alone, which is what makes seeking free.
+"""
 
 import hashlib
 import math
@@ -9,7 +13,8 @@ from torch.utils.data import Sampler
 
 _ROUNDS = 12
 _SMALLEST_SIDE = 8  # A smaller square gives visibly uneven permutations.
-_ODD, _SHIFT = np.array([0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93], np.uint64), np.uint64(29)
+_ODD = np.array([0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93], np.uint64)  # multipliers that mix the bits well
+_SHIFT = np.uint64(29)
 _BLOCK = 1024
 
 
@@ -28,7 +33,8 @@ class FeistelSampler(Sampler[int]):
         self.size = data_source if isinstance(data_source, int) else len(data_source)
         if not 0 <= self.size <= 2**62:
             raise ValueError(f"FeistelSampler needs a length from 0 to 2**62, not {self.size}.")
-        self.seed, self.epoch = int(seed), 0
+        self.seed = int(seed)
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -66,5 +72,7 @@ class Permutation:
             mixed = (right + key) * _ODD[0]
             mixed ^= mixed >> _SHIFT
             mixed *= _ODD[1]
-            left, right = right, (left + (mixed >> _SHIFT)) % self._side
+            shifted = (left + (mixed >> _SHIFT)) % self._side
+            left = right
+            right = shifted
         return left * self._side + right

@@ -14,7 +14,7 @@ from tests.harness import alone
 
 from .targets import judged
 
-GROUPS = ("overhead", "ranks", "resume", "footprint", "libraries")
+GROUPS = ("overhead", "ranks", "resume", "infile", "resize", "footprint", "libraries")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
@@ -40,7 +40,7 @@ for group in options.groups or GROUPS:
                 print(f"  {name:28}{value:10.6g}")
     if group == "resume":
         module.plot(report[group], options.output / "resume.png")
-if {"resume", "libraries"} & set(report):  # Mosaic's processes were killed, and left their shared memory.
+if {"resume", "infile", "libraries"} & set(report):  # Mosaic's processes were killed, and left their shared memory.
     alone(import_module("streaming.base.util").clean_stale_shared_memory, patched=False)
 report["targets"] = judged(report)
 for title, row in report["targets"].items():

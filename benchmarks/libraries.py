@@ -4,23 +4,20 @@ Token ids are the cheapest data that people train on, as there is nothing to dec
 """
 
 import tempfile
-import time
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from tests import library_data as make
 from tests.harness import alone, on_ranks
 
-from .timing import accelerator_for, epochs_side_by_side, interleave, per_batch, summaries
+from .timing import accelerator_for, epochs_side_by_side, interleave, per_batch, summaries, training_step
 
 LIBRARIES = ("energon", "mosaic", "litdata", "webdataset", "nodes")
 SIZE, BATCH, TOKENS = 7_680, 32, 2048
-ROUNDS, TURN = 30, 20
+ROUNDS, TURN = 16, 20
 # Short turns are steadier than whole epochs. But workers and Mosaic's threads go on during the other's turn, and
 # Energon freezes the garbage collector for the whole process.
 IDLE_BETWEEN_BATCHES = {("litdata", 0), ("webdataset", 0), ("nodes", 0)}
@@ -37,19 +34,14 @@ def _compare(build, side_by_side):
         return interleave({name: partial(per_batch, loader) for name, loader in loaders.items()}, ROUNDS)
 
 
-def _training_step():
-    time.sleep(0.01)  # The CPU is free, as it is while a GPU works.
-    dist.all_reduce(torch.zeros(1))  # The gradients keep the ranks in step, with either loader.
-
-
-def _compare_on_ranks(build, step):
+def _compare_on_ranks(build):
     with accelerator_for(True, stateful=True) as accelerator:
         native = build()
         loaders = {"native": native, "prepared": accelerator.prepare(native)}
 
         def epoch(loader):
             accelerator.wait_for_everyone()
-            return per_batch(loader, step)
+            return per_batch(loader, training_step)
 
         return interleave({name: partial(epoch, loader) for name, loader in loaders.items()}, ROUNDS // 2)
 
@@ -71,8 +63,8 @@ def _on_one(builders, name, workers):
     return alone(_compare, build, side_by_side, patched=False, timeout=900)
 
 
-def _on_two(builders, name, step):
-    return on_ranks(2, _compare_on_ranks, partial(builders[name], BATCH, 0), step, patched=False, timeout=900)[0]
+def _on_two(builders, name):
+    return on_ranks(2, _compare_on_ranks, partial(builders[name], BATCH, 0), patched=False, timeout=900)[0]
 
 
 def run():
@@ -82,8 +74,7 @@ def run():
         for name, workers in product(LIBRARIES, (0, 2)):
             report[f"{name}, {workers} workers, tokens"] = _on_one(tokens, name, workers)
         for name in LIBRARIES:
-            report[f"{name}, two ranks, 10 ms step"] = _on_two(tokens, name, _training_step)
+            report[f"{name}, two ranks, 10 ms step"] = _on_two(tokens, name)
         for name in ("litdata", "nodes"):  # the quickest
             report[f"{name}, 0 workers, integers"] = _on_one(integers, name, 0)
-            report[f"{name}, two ranks, no step"] = _on_two(tokens, name, None)
     return report

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from accelerate_dl_patch import already_sharded
+from accelerate_dl_patch.ranks.channel import Channel
 from tests.harness import on_ranks, rank, world_size
 
-from .timing import accelerator_for, interleave, prepared_per_batch
+from .timing import accelerator_for, interleave, prepared_per_batch, training_step
 
 SMALL, LARGE = (8, 1024), (32, 3, 224, 224)  # 32 KB and 19 MB
 
@@ -50,23 +51,22 @@ def _agreement():
     def loader():
         return already_sharded(DataLoader(Ready((8,), 100), None))
 
-    step = partial(time.sleep, 0.01)  # The CPU is free, as it is while a GPU works.
-    measure = partial(prepared_per_batch, loader, patched=True, pause=step)
+    measure = partial(prepared_per_batch, loader, patched=True, pause=training_step)
     return interleave({"no agreement": partial(measure, even_batches=False), "agreement": measure}, 9)
 
 
 def _bytes_received(patched):
-    """Counted at the calls into torch.distributed, on a rank that does not read."""
+    """Counted at the calls that receive a tensor, on a rank that does not read."""
     total, steps = [0], 10
 
     def counting(function):
-        def call(tensor, *args, **kwargs):
-            total[0] += tensor.nbytes
-            return function(tensor, *args, **kwargs)
+        def call(*args, **kwargs):
+            total[0] += sum(each.nbytes for each in args if torch.is_tensor(each))
+            return function(*args, **kwargs)
 
         return call
 
-    dist.irecv = counting(dist.irecv)
+    Channel.receive = counting(Channel.receive)
     dist.broadcast = dist.distributed_c10d.broadcast = counting(dist.broadcast)
     with accelerator_for(patched) as accelerator:
         for _ in accelerator.prepare(DataLoader(Ready(SMALL, steps * world_size()), None)):

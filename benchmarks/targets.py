@@ -1,10 +1,11 @@
 """The ratios that the package is tuned toward."""
 
 PEERS = ("stock skip", "torchdata", "Mosaic", "Grain")
+INDEXED = ("Mosaic", "Grain", "Zephon")  # Their formats have an index of every record.
 
 # The name, the group and its measurement, a contender, what it is divided by, and the most that the ratio may be.
 TARGETS = [
-    ("Per batch ÷ bare, indexed", "overhead", "per batch, indexed", "patched, stateful", ["bare"], 1.25),
+    ("Per batch ÷ bare, indexed", "overhead", "per batch, indexed", "patched, stateful", ["bare"], 1.0),
     ("Per batch ÷ bare, datasets", "overhead", "per batch, datasets stream", "patched, stateful", ["bare"], 1.10),
     ("Dispatch of 32 KB ÷ stock", "ranks", "dispatch per step, 32 KB", "patched", ["stock"], 0.33),
     ("Dispatch of 19 MB ÷ stock", "ranks", "dispatch per step, 19 MB", "patched", ["stock"], 0.25),
@@ -13,6 +14,15 @@ TARGETS = [
     ("Stream, late ÷ early", "resume", "resume of a stream", "patched, batch 100000", ["patched, batch 100"], 1.5),
     ("Resume ÷ the fastest peer", "resume", "peers at 90.0%", "patched, FeistelSampler", PEERS, 1.0),
     ("10 ms step, with ÷ without agreement", "ranks", "10 ms step", "agreement", ["no agreement"], 1.02),
+    *(
+        (f"Inside {suffix} ÷ the fastest peer", "infile", "one 200 MB file, at 90%", f"patched, {suffix}", INDEXED, 1.0)
+        for suffix in ("jsonl", "parquet", "arrow")
+    ),
+    *(
+        (f"{change}, {workers} workers ÷ fresh", "resize", f"{change}, {workers} workers", "resized", ["fresh"], 1.25)
+        for change in ("2 to 4 ranks", "4 to 2 ranks")
+        for workers in (0, 2)
+    ),
 ]
 LIBRARY_TARGET = 1.05
 

@@ -6,6 +6,9 @@ import statistics
 import time
 from itertools import islice
 
+import torch
+import torch.distributed as dist
+
 import accelerate_dl_patch
 from tests.harness import make_accelerator
 
@@ -61,6 +64,11 @@ def accelerator_for(patched, stateful=False, **options):
         yield make_accelerator(stateful, **options)
     finally:
         accelerate_dl_patch.revert()
+
+
+def training_step():
+    time.sleep(0.01)  # The CPU is free, as it is while a GPU works.
+    dist.all_reduce(torch.zeros(1))  # The gradients keep the ranks in step, with any loader.
 
 
 def per_batch(loader, pause=None):

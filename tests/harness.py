@@ -32,6 +32,22 @@ def needs_accelerate(version):
     return pytest.mark.skipif(not accelerate_has(version), reason=f"new in accelerate {version}")
 
 
+loads_without_a_random_state = pytest.mark.skipif(
+    accelerate.__version__.startswith("0.33."), reason="stock's load_state raises KeyError('step') then"
+)
+
+
+def thorough_except(cases, *quick):
+    """Parameters of which only the `quick` ones run in `nox -s tests`. The others run in `nox -s thorough`."""
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.thorough
+        )
+        for case in cases
+    ]
+
+
 def on_ranks(world, function, *args, patched=True, timeout=90):
     def task():
         gc.freeze()  # Accelerate collects garbage often, and the parent's objects are many.
@@ -100,6 +116,15 @@ def messages():
         warnings.showwarning = lambda message, *_: heard.append(str(message))
         yield heard
     logging.getLogger("accelerate_dl_patch").removeHandler(handler)
+
+
+def warnings_in(function, *args):
+    """A call's result, and the patch's warnings apart from the one about replays."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PatchWarning)
+        result = function(*args)
+    told = [str(each.message) for each in caught if each.category is PatchWarning]
+    return result, [text for text in told if "no state to seek by" not in text]
 
 
 @dataclasses.dataclass

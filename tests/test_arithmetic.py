@@ -10,8 +10,8 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 
 from accelerate_dl_patch import FeistelSampler, StatefulDataLoaderShard
 from accelerate_dl_patch.ranks.balance import donors
-from accelerate_dl_patch.sources.order import order_of
-from accelerate_dl_patch.state.rng import Tape
+from accelerate_dl_patch.sources.indexed.order import order_of
+from accelerate_dl_patch.state.rng import RngLog
 
 from .data import InPlaceSampler, Stream
 from .harness import needs_accelerate
@@ -88,7 +88,7 @@ def test_seeking_gives_the_samplers_order_and_draws(size, start, name):
     theirs = sampler()
     wanted = list(theirs)[start:], list(theirs)
     ours = sampler()
-    order = order_of(ours, Tape(1))
+    order = order_of(ours, RngLog(1))
     order.skip(start)
     assert (order.take(size + 1), list(ours)) == wanted
 
@@ -117,7 +117,10 @@ def test_a_chain_of_resumes_under_any_layouts_keeps_the_order(size, name, legs, 
             if state is not None:
                 mine.load_state_dict(state)
             taken.append(
-                [samples[: mine._real_rows()(len(samples))] for _, samples in zip(range(steps), mine, strict=False)]
+                [
+                    samples[: mine.patch_core.real_rows()(len(samples))]
+                    for _, samples in zip(range(steps), mine, strict=False)
+                ]
             )
             states.append(mine.state_dict())
         for step in zip(*taken, strict=True):

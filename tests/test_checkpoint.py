@@ -9,6 +9,8 @@ import os
 import random
 import shutil
 import signal
+import tracemalloc
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +21,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from accelerate_dl_patch import RankError
+from accelerate_dl_patch import RankError, latest_checkpoint
 from accelerate_dl_patch.checkpoint.encoding import TAG, decode, encode, from_bytes, to_bytes
-from accelerate_dl_patch.checkpoint.position import FORMAT
+from accelerate_dl_patch.checkpoint.stored import FORMAT
 
 from .data import Numbers, StatefulStream, Stream
-from .harness import Script, alone, make_accelerator, messages, needs_accelerate, on_ranks, outcome, rank
+from .harness import (
+    Script,
+    alone,
+    loads_without_a_random_state,
+    make_accelerator,
+    messages,
+    needs_accelerate,
+    on_ranks,
+    outcome,
+    rank,
+    warnings_in,
+)
 from .loaders import ALL
 
 pytestmark = pytest.mark.matrix
@@ -48,7 +61,9 @@ class Trap:
 
 def plant_trap(path):
     body = to_bytes({"position": Trap(path.parent / "sprung")})
-    path.write_bytes(f"accelerate_dl_patch {FORMAT} {hashlib.sha256(body).hexdigest()}\n".encode() + body)
+    old, new = path.read_bytes().split()[2], hashlib.sha256(body).hexdigest().encode()
+    path.write_bytes(b"accelerate_dl_patch %d %s\n%s" % (FORMAT, new, body))
+    rewrite(path.parent / "dl_complete_rank1.json", lambda record: record.replace(old, new))
 
 
 DAMAGE = {
@@ -61,10 +76,16 @@ DAMAGE = {
         "Upgrade",
     ),
     "code": (plant_trap, "cannot be loaded safely"),
-    "unfinished": (lambda path: (path.parent / "dl_position_unfinished_rank1").touch(), "never finished"),
+    "unfinished": (lambda path: (path.parent / "dl_complete_rank0.json").unlink(), "never finished"),
+    "a folder": (lambda path: (path.unlink(), path.mkdir()), "rank1.bin cannot be read"),
+    "a dead link": (lambda path: (path.unlink(), path.symlink_to("gone")), "rank1.bin cannot be read"),
     "mixed": (lambda path: shutil.copy(path.parent.parent / "later" / path.name, path), "different saves"),
     "random state": (lambda path: (path.parent / "random_states_1.pkl").write_bytes(b"x"), "random_states_1.pkl"),
 }
+
+
+def contents_of(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.glob("*/*")}
 
 
 def test_damage_on_one_rank_raises_on_all_and_changes_nothing(tmp_path):
@@ -78,7 +99,7 @@ def test_damage_on_one_rank_raises_on_all_and_changes_nothing(tmp_path):
     )
     for name, (damage, _) in DAMAGE.items():
         damage(shutil.copytree(tmp_path / "good", tmp_path / name) / "dl_position_0_rank1.bin")
-    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    before = contents_of(tmp_path)
 
     def run():
         accelerator, loader = script.start()
@@ -91,19 +112,37 @@ def test_damage_on_one_rank_raises_on_all_and_changes_nothing(tmp_path):
             error.startswith("CheckpointError") and DAMAGE[name][1] in error for name, error in errors.items()
         ), errors
         assert unchanged
-    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
+    assert contents_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("keeps_header", [False, True])
+def test_a_gigabyte_of_zeros_is_refused_in_little_memory(keeps_header, tmp_path):
+    script = Script(ALL["drop last"])
+    alone(lambda: script.run(save=save_at(tmp_path, (0, 2))))
+    with (tmp_path / "dl_position_0_rank0.bin").open("r+b") as file:
+        file.truncate(len(file.readline()) * keeps_header)
+        file.truncate(2**30)
+
+    def run():
+        accelerator, _ = script.start()
+        tracemalloc.start()
+        return outcome(accelerator.load_state, tmp_path), tracemalloc.get_traced_memory()[1]
+
+    error, peak = alone(run)
+    assert error.startswith("CheckpointError")
+    assert "dl_position_0_rank0.bin is truncated or damaged" in error
+    assert peak < 2**25
 
 
 @pytest.mark.parametrize(
     ("first", "second", "said"),
     [
         (DataLoader(Numbers(20)), DataLoader(Numbers(21)), "the dataset length was 20 and is 21"),
-        (DataLoader(Stream(20)), DataLoader(Stream(20), num_workers=2), "the number of workers was 0 and is 2"),
         (DataLoader(Stream(20)), DataLoader(Numbers(20)), "the kind of data was stream"),
         (DataLoader(Stream(20)), DataLoader(Stream(5)), "ended after 5 samples"),
         (DataLoader(Stream(20)), DataLoader(Stream(40, 20)), "first batch after the resume differs"),
     ],
-    ids=["length", "workers", "kind", "shorter stream", "other content"],
+    ids=["length", "kind", "shorter stream", "other content"],
 )
 def test_a_changed_loader_is_noticed(first, second, said, tmp_path):
     world = 1 if "differs" in said else 2  # That is a warning, on the rank that reads.
@@ -146,19 +185,19 @@ class HoldsAnObject(StatefulStream):
         return {**super().state_dict(), "extra": Bookmark()}
 
 
-def test_a_state_that_could_not_be_loaded_is_refused_when_saving(tmp_path):
+def test_a_state_that_could_not_be_loaded_is_left_out_with_a_warning(tmp_path):
     script = Script(lambda: DataLoader(HoldsAnObject(8)), epochs=1)
 
-    def run():
-        error = outcome(lambda: script.run(save=save_at(tmp_path, (0, 3))))
-        assert not os.listdir(tmp_path)
-        torch.serialization.add_safe_globals([Bookmark])
-        return error, script.run(save=save_at(tmp_path, (0, 3)))[3:] == script.run(tmp_path, (0, 3))
+    def run(is_allowed):
+        torch.serialization.add_safe_globals([Bookmark] * is_allowed)
+        whole, told = warnings_in(lambda: script.run(save=save_at(tmp_path, (0, 3))))
+        assert script.run(tmp_path, (0, 3)) == whole[3:]
+        return told
 
-    error, exact = alone(run)
-    assert "Bookmark" in error
-    assert "add_safe_globals" in error
-    assert exact
+    (warning,) = alone(run, False)
+    assert "Bookmark" in warning
+    assert "add_safe_globals" in warning
+    assert alone(run, True) == []
 
 
 scalars = (
@@ -261,3 +300,31 @@ def test_a_position_that_set_epoch_drops_is_not_dropped_silently(tmp_path):
         return heard
 
     assert "set_epoch(0) was called" in alone(run)[0]
+
+
+def test_the_latest_checkpoint_may_be_stocks_under_any_name(tmp_path):
+    def save():
+        for name in ("iter_9", "iter_10"):
+            make_accelerator().save_state(tmp_path / name)
+
+    alone(save, patched=False)
+    (tmp_path / "samples_11").mkdir()
+    assert alone(latest_checkpoint, tmp_path) == str(tmp_path / "iter_10")
+
+
+@loads_without_a_random_state
+def test_a_random_state_that_is_whole_but_refused_by_torch_is_only_a_warning(tmp_path):
+    def run():
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(DataLoader(range(4)))
+        for _ in loader:
+            accelerator.save_state(tmp_path)
+            break
+        torch.save({"numpy_random_seed": Fraction(1, 2)}, tmp_path / "random_states_0.pkl")
+        with messages() as heard:
+            accelerator.load_state(tmp_path)
+        return heard, [batch.item() for batch in loader]
+
+    (warning,), rest = alone(run)
+    assert "cannot load" in warning
+    assert rest == [1, 2, 3]

@@ -1,19 +1,23 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from accelerate_dl_patch import verify
+from accelerate_dl_patch import FeistelSampler, verify
 from accelerate_dl_patch.cli import main
+from accelerate_dl_patch.settings import settings
 
 from .data import Numbers, StatefulStream, Stream
-from .harness import Script, on_ranks
+from .format_cases import CUT, FIXTURES
+from .harness import Script, alone, on_ranks
 from .loaders import ALL
 
 ROOT = Path(__file__).parent.parent
@@ -92,6 +96,32 @@ def test_verify_reports_a_crash():
     assert "not written yet" in report.error
 
 
+def split_stream():
+    rows = datasets.Dataset.from_dict({"id": range(60)})
+    return DataLoader(rows.to_iterable_dataset(6).shuffle(seed=0, buffer_size=4), 2)
+
+
+def test_verify_resumes_a_split_stream_on_more_ranks():
+    report = verify(split_stream, ranks=2, resume_ranks=3, steps=6)
+    assert (report.exact, report.samples, report.lost, report.repeated) == (True, 60, 0, 0), str(report)
+    assert report.resumed_after == [1, 3]
+
+
+def test_verify_counts_the_samples_that_a_resize_loses():
+    report = verify(lambda: DataLoader(ForgetsItsBuffer(40), 2), ranks=1, resume_ranks=2, steps=6)
+    assert (report.exact, report.samples) == (False, 40), str(report)
+    assert report.lost - report.repeated == 4  # what the buffer held
+    assert "must hold its buffers" in str(report)
+
+
+def test_a_resize_is_not_failed_for_random_transforms_or_drop_last():
+    def make_loader():
+        return DataLoader(Unseeded(41), 3, sampler=FeistelSampler(41), drop_last=True)
+
+    report = verify(make_loader, ranks=2, resume_ranks=1, steps=6)
+    assert report.exact, str(report)
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
@@ -99,6 +129,12 @@ def test_verify_reports_a_crash():
         (["verify", "nowhere:loader"], "Cannot import"),
         (["verify", "tests.loaders:sampled"], "takes no argument"),
         (["verify", "tests.loaders:seeded", "--ranks", "0"], "at least 1 rank"),
+        (["verify", "tests.loaders:seeded", "--resume-ranks", "0"], "at least 1 rank"),
+        (["verify-script", __file__], "--resume-args"),
+        (["verify-script", "--resume-args", "--resume", "nowhere.py"], "no script"),
+        (["verify-script", "--resume-args", "'unclosed", __file__], "cannot be split"),
+        (["verify-script", "--resume-args", "", "--steps", "0", __file__], "must be positive"),
+        (["run", "-m", "nowhere"], "no module"),
         (["inspect", "nowhere"], "not a folder"),
         (["run"], "needs a script"),
         (["run", "nowhere.py"], "no script"),
@@ -138,6 +174,83 @@ def test_inspect(tmp_path, capsys):
     (tmp_path / "dl_position_0_rank1.bin").unlink()
     assert main(["inspect", str(tmp_path)]) == 1
     assert "rank1.bin is missing" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["format1/indexed", "format2/indexed", "format2/split-by-file"])
+def test_inspect_reads_older_formats(name, tmp_path, capsys):
+    checkpoint = shutil.copytree(FIXTURES / name, tmp_path / "checkpoint")
+    assert main(["inspect", str(checkpoint), "--json"]) == 0
+    positions = json.loads(capsys.readouterr().out)["positions"]
+    assert [(each["rank"], each["epoch"], each["step"]) for each in positions] == [(0, *CUT), (1, *CUT)]
+    assert all(name.startswith(f"format{each['format']}/") for each in positions)
+    (checkpoint / "dl_position_unfinished_rank1").touch()
+    assert main(["inspect", str(checkpoint)]) == 1
+    assert "rank 1 never finished" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def saved_by_main_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+
+    def save(accelerator, cut):
+        if cut == (0, 2) and accelerator.is_main_process:
+            accelerator.save_state(folder)
+
+    on_ranks(2, lambda: Script(ALL["sequential"], 2, epochs=1).run(save=save))
+    return folder
+
+
+def test_inspect_accepts_a_save_by_the_main_process_alone(saved_by_main_process, capsys):
+    assert main(["inspect", str(saved_by_main_process)]) == 0
+    text = capsys.readouterr().out
+    assert "rank 0: epoch 0, step 2" in text
+    assert "Ranks [1] have no files here" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "kept_bytes", "said"),
+    [
+        ("dl_position_0_rank0.bin", 200, "rank0.bin is truncated or damaged"),
+        ("dl_position_0_rank0.bin", None, "has lost its dl_position_* files"),
+        ("dl_complete_rank0.json", None, "rank 0 never finished"),
+        ("dl_complete_rank0.json", 20, "rank 0 never finished"),
+    ],
+)
+def test_inspect_names_the_damage(name, kept_bytes, said, saved_by_main_process, tmp_path, capsys):
+    checkpoint = shutil.copytree(saved_by_main_process, tmp_path / "checkpoint")
+    if kept_bytes is None:
+        (checkpoint / name).unlink()
+    else:
+        os.truncate(checkpoint / name, kept_bytes)
+    assert main(["inspect", str(checkpoint)]) == 1
+    assert said in capsys.readouterr().out
+
+
+def test_inspect_needs_trainers_last_file(tmp_path, capsys):
+    checkpoint = shutil.copytree(FIXTURES / "format2" / "trainer", tmp_path / "checkpoint")
+    assert main(["inspect", str(checkpoint)]) == 0
+    (checkpoint / "trainer_state.json").unlink()
+    assert main(["inspect", str(checkpoint)]) == 1
+    assert "Trainer never finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        ("--stateful", "", (True, False, "raise")),
+        ("--trust-checkpoint --on-mismatch restart", "", (False, True, "restart")),
+        ("", "--stateful --trust-checkpoint", (False, False, "raise")),
+    ],
+)
+def test_run_takes_only_the_options_before_the_program(ours, theirs, options, tmp_path):
+    script = tmp_path / "empty.py"
+    script.touch()
+
+    def run():
+        main(["run", *ours.split(), str(script), *theirs.split()])
+        return (settings.stateful, settings.trust_checkpoint, settings.on_mismatch), sys.argv[1:]
+
+    assert alone(run, patched=False) == (options, theirs.split())
 
 
 @pytest.mark.parametrize(

@@ -85,9 +85,9 @@ def test_nccl_on_one_rank(tmp_path):
             if step == 1:
                 accelerator.save_state(tmp_path)
         accelerator.load_state(tmp_path)
-        return seen, [batch.tolist() for batch in loader], Channel.meet("test").poll([7])()
+        return seen, [batch.tolist() for batch in loader], Channel.meet("test").exchange("text")
 
-    assert alone(run) == (list(range(9)), [[4, 5], [6, 7], [8]], [[7]])
+    assert alone(run) == (list(range(9)), [[4, 5], [6, 7], [8]], ["text"])
 
 
 def test_two_ranks_on_one_gpu_with_nccl_as_the_default_group():

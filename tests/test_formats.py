@@ -1,41 +1,35 @@
 """A checkpoint from each format version still resumes. The fixtures are never written again."""
 
 import json
-from pathlib import Path
 
-import datasets
 import pytest
-from torch.utils.data import DataLoader
 
-from accelerate_dl_patch.checkpoint.position import FORMAT
+from accelerate_dl_patch.checkpoint.stored import FORMAT
 
-from . import library_data
-from .data import StatefulStream, noisy_collate
-from .harness import Script, on_ranks
-from .loaders import ALL
-
-FIXTURES = Path(__file__).parent / "fixtures"
-CUT = (1, 2)
+from .format_cases import CUT, FIXTURES, SCRIPTS, as_json, run_trainer
+from .harness import alone, on_ranks
 
 
-def shuffled_rows():
-    return DataLoader(
-        datasets.Dataset.from_dict({"id": range(24)}).to_iterable_dataset(2).shuffle(seed=1, buffer_size=6), 3
-    )
+def fixtures(*names):
+    found = [folder for folder in sorted(FIXTURES.glob("format*/*")) if folder.name in names]
+    return pytest.mark.parametrize("folder", found, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 
 
-SCRIPTS = {
-    "indexed": Script(lambda: ALL["generator"](num_workers=1), 2),
-    "stream": Script(lambda: DataLoader(StatefulStream(23), 3, collate_fn=noisy_collate)),
-    "datasets": Script(shuffled_rows),
-    "nodes": Script(lambda: library_data.nodes(12, 3, 0)),
-    "nodes-last-batch": Script(lambda: library_data.nodes(6, 3, 0)),
-}
+def rest_of(folder):
+    return json.loads((folder / "rest.json").read_text())
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_it_resumes_to_what_the_saving_release_went_on_to(name, version):
-    folder, script = FIXTURES / f"format{version}" / name, SCRIPTS[name]
-    rest = on_ranks(script.world, script.run, folder, CUT)
-    assert json.loads(json.dumps(rest)) == json.loads((folder / "rest.json").read_text())
+def test_every_format_has_fixtures():
+    assert all(list((FIXTURES / f"format{version}").iterdir()) for version in range(1, FORMAT + 1))
+
+
+@fixtures(*SCRIPTS)
+def test_it_resumes_to_what_the_saving_release_went_on_to(folder):
+    script = SCRIPTS[folder.name]
+    assert as_json(on_ranks(script.world, script.run, folder, CUT)) == rest_of(folder)
+
+
+@fixtures("trainer")
+def test_trainer_resumes_to_what_the_saving_release_went_on_to(folder, tmp_path):
+    pytest.importorskip("transformers.trainer")
+    assert alone(run_trainer, tmp_path, folder)["seen"] == rest_of(folder)

@@ -4,10 +4,14 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset, Sampler
+from accelerate.utils import set_seed
+from torch.utils.data import ChainDataset, DataLoader, DistributedSampler, IterableDataset, Sampler
+
+from accelerate_dl_patch.state import rng
 
 from .data import Numbers, Stream
-from .harness import Script, alone, check_every_cut, make_accelerator, on_ranks, plain
+from .harness import Script, alone, check_every_cut, make_accelerator, messages, on_ranks, plain
+from .loaders import ALL
 
 
 def straight_and_resumed(script, folder):
@@ -170,6 +174,70 @@ def test_rolling_back_from_inside_the_loop(stateful, tmp_path):
 
     wanted, again = alone(run)
     assert again == wanted
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+@pytest.mark.parametrize("loaded_at", [6, 8, 11])
+@pytest.mark.parametrize("name", ["in place", "stateful"])
+def test_a_training_loop_that_goes_on_after_a_load_keeps_its_data(name, loaded_at, stateful, tmp_path):
+    def run(loads):
+        accelerator = make_accelerator(stateful)
+        set_seed(0)
+        loader = accelerator.prepare(ALL[name]())
+        weight = torch.ones(1, requires_grad=True)
+        seen = []
+        with messages() as heard:
+            for _ in range(4):
+                for batch in loader:
+                    accelerator.backward(weight.sum())
+                    if len(seen) == 2:
+                        accelerator.save_state(tmp_path)
+                    if len(seen) == loaded_at and loads:
+                        draws = rng.capture()
+                        accelerator.load_state(tmp_path)
+                        rng.restore(draws)  # What is compared is the loader alone.
+                        seen.append(None)
+                        continue
+                    state = loader.state_dict()
+                    seen.append((plain(batch), state["epoch"], state["step"]))
+        return seen, heard
+
+    wanted, _ = alone(run, False)
+    wanted[loaded_at] = None
+    seen, (warning,) = alone(run, True)
+    assert seen == wanted
+    assert "loaded inside the training loop" in warning
+
+
+def test_a_sampler_decides_which_epoch_its_own_sampler_hears():
+    class Offset:
+        def __init__(self):
+            self.sampler = DistributedSampler(range(12), num_replicas=1, rank=0)
+
+        def set_epoch(self, epoch):
+            self.sampler.set_epoch(epoch + 100)
+
+        def __iter__(self):
+            return iter(self.sampler)
+
+        def __len__(self):
+            return len(self.sampler)
+
+    def run():
+        loader = make_accelerator().prepare(DataLoader(range(12), 4, sampler=Offset()))
+        return [[batch.tolist() for batch in loader] for _ in range(2)]
+
+    assert alone(run) == alone(run, patched=False)
+
+
+def test_two_skips_over_map_style_data_add_up():
+    def run():
+        accelerator = make_accelerator()
+        loader = accelerator.prepare(DataLoader(range(9)))
+        skipped = accelerator.skip_first_batches(accelerator.skip_first_batches(loader, 2), 3)
+        return len(skipped), [batch.item() for batch in skipped]
+
+    assert alone(run) == alone(run, patched=False) == (4, [5, 6, 7, 8])
 
 
 def test_a_whole_pass_inside_the_loop_does_not_move_the_position():

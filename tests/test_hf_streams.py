@@ -8,7 +8,7 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
 from .data import reads
-from .harness import Script, alone, check_every_cut, messages, on_ranks, plain, rank, world_size
+from .harness import Script, alone, check_every_cut, messages, on_ranks, plain, rank, thorough_except, world_size
 
 pytestmark = pytest.mark.matrix
 
@@ -76,7 +76,7 @@ PIPELINES = {
 @pytest.fixture
 def snapshot_every_batch(monkeypatch):
     """Puts each of the stream's states to the test, not only every sixteenth."""
-    monkeypatch.setattr("accelerate_dl_patch.sources.stream.SNAPSHOT_EVERY", 1)
+    monkeypatch.setattr("accelerate_dl_patch.sources.stream.source.SNAPSHOT_EVERY", 1)
 
 
 def loader_over(name, **options):
@@ -92,7 +92,10 @@ def test_resume(name, tmp_path, snapshot_every_batch):
     )
 
 
-@pytest.mark.parametrize("name", ["shuffle", "map, shuffle", "shuffle, pack", "concatenate shuffled", "wrapped"])
+@pytest.mark.parametrize(
+    "name",
+    thorough_except(["shuffle", "map, shuffle", "shuffle, pack", "concatenate shuffled", "wrapped"], "shuffle, pack"),
+)
 def test_resume_with_workers(name, tmp_path, snapshot_every_batch):
     script = Script(partial(loader_over, name, num_workers=2), 2, epochs=2)
     check_every_cut(script, tmp_path, every=3)
@@ -127,7 +130,7 @@ def test_a_resume_deep_in_a_shuffled_stream_reads_little(workers, tmp_path):
 
 
 def test_an_unknown_shuffle_is_replayed_with_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr("accelerate_dl_patch.sources.hf_shuffle._known_shuffle", lambda arrow: None)
+    monkeypatch.setattr("accelerate_dl_patch.sources.stream.datasets.shuffle._known_shuffle", lambda arrow: None)
     script = Script(partial(loader_over, "shuffle"), epochs=2)
     check_every_cut(script, tmp_path, every=4)
 

@@ -29,7 +29,8 @@ def test_the_example_resumes_to_the_same_weights(tmp_path):
     with pytest.raises(RankError, match="died"):
         alone(run, tmp_path / "killed", "--kill-at", 25, patched=False)
     assert whole.startswith("weights:")
-    assert alone(run, tmp_path / "killed", patched=False) == (whole, ["Resuming at epoch 0, step 20: sought."])
+    announced = ["Resuming at epoch 0, step 20: the loader seeks straight there."]
+    assert alone(run, tmp_path / "killed", patched=False) == (whole, announced)
 
 
 def test_sft_trainer_resumes_a_stream(tmp_path):

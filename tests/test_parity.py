@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from . import data
-from .harness import Script, needs_accelerate, on_ranks
+from .harness import Script, needs_accelerate, on_ranks, thorough_except
 from .loaders import ALL
 
 # Older versions have faults of their own here, such as an unseeded generator in `prepare`.
@@ -50,7 +50,7 @@ def test_without_workers(world, options):
     same_as_stock(loaders, world, options)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", thorough_except([False, True], True))
 @pytest.mark.parametrize(("world", "dispatch"), [(1, None), (2, True), (2, False)])
 def test_with_workers(world, dispatch, persistent):
     names = ["augmented", "generator", "self-shuffling", *([] if dispatch is False else ["datapipe"])]

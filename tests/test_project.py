@@ -3,12 +3,14 @@
 import ast
 import graphlib
 import json
+import os
 import re
+import shutil
 
 import pytest
 
-from .docs import ROOT, run_samples
-from .harness import alone
+from .docs import ROOT, run_samples, samples_in
+from .harness import alone, messages
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PACKAGE = ROOT / "accelerate_dl_patch"
@@ -31,10 +33,33 @@ def test_the_code_samples_run(page, tmp_path):
     assert alone(run, patched=False) > 0
 
 
+def test_the_loop_that_the_manual_starts_with_resumes_to_the_same_weights(tmp_path):
+    def run():
+        names = {}
+        os.chdir(tmp_path)
+        with messages() as heard:
+            exec(samples_in(ROOT / "docs" / "resuming.md")[0], names)
+        return [weight.tolist() for weight in names["model"].parameters()], names["step"], heard
+
+    weights, steps, heard = alone(run, patched=False)
+    assert (steps, heard) == (75, [])
+    shutil.rmtree(tmp_path / "checkpoints" / "step-60")
+    *resumed, (line,) = alone(run, patched=False)
+    assert resumed == [weights, steps]
+    assert line.startswith("Resuming at epoch 1, step 15")
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target)
 
 
 def test_the_support_table_is_the_matrix():
@@ -62,6 +87,8 @@ def test_imports_run_one_way():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 names = [node.module] if node.module else [alias.name for alias in node.names]
                 uses.setdefault(parts[0], set()).update(name.split(".")[0] for name in names)
-    order = list(graphlib.TopologicalSorter(uses).static_order())
-    layers = ["state", "checkpoint", "sources", "ranks", "loaders", "trainer", "patching", "cli"]
-    assert [part for part in order if part in layers] == layers
+    graphlib.TopologicalSorter(uses).prepare()  # It raises on a cycle.
+    layers = re.findall(r"^\| `(\w+)/`", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+    assert set(layers) == {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    for place, layer in enumerate(layers):
+        assert uses[layer].isdisjoint(layers[:place]), layer

@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from . import data
-from .harness import Script, accelerate_has, check_every_cut, needs_accelerate
+from .harness import Script, accelerate_has, check_every_cut, needs_accelerate, thorough_except
 from .loaders import ALL
 
 pytestmark = pytest.mark.matrix
@@ -17,7 +17,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", thorough_except(LAYOUTS, "sharded", "dispatched"))
 @pytest.mark.parametrize("name", ALL)
 def test_without_workers(name, layout, tmp_path):
     if (name, layout) == ("buckets", "sharded") and not accelerate_has("1.16"):

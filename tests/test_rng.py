@@ -58,7 +58,7 @@ def test_a_capture_is_the_true_state(steps):
 
 
 def test_the_shortcuts_are_in_use():
-    assert [len(locate()) for locate in (watch.python_memory, watch.numpy_memory, watch.torch_memory)] == [1, 2, 1]
+    assert [len(locate()) for locate in (watch.python_memory, watch.numpy_memory, watch.both_memories)] == [1, 2, 3]
 
 
 def test_another_bit_generator_is_captured_too():

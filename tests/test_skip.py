@@ -76,7 +76,7 @@ def test_what_a_stream_reads_again_does_not_grow(kind, workers, world, dispatch,
     results = on_ranks(world, resume)
     assert [batch for batch, _ in results] == wanted
     assert reads.count <= 32 * 2 * world
-    assert results[0][1] == ["Resuming at epoch 0, step 200: sought."]
+    assert results[0][1] == ["Resuming at epoch 0, step 200: the loader seeks straight there."]
 
 
 def test_a_replay_is_announced_once_with_a_progress_bar(capfd):

@@ -245,13 +245,14 @@ def test_the_position_is_on_disk_before_older_checkpoints_are_deleted(tmp_path):
         train(tmp_path, shuffled, max_steps=3, save_total_limit=1)
         return found
 
-    assert on_ranks(2, run)[0] == [["dl_position_0_rank0.bin", "dl_position_0_rank1.bin"]] * 2
+    records = ["dl_complete_rank0.json", "dl_complete_rank1.json"]
+    assert on_ranks(2, run)[0] == [[*records, "dl_position_0_rank0.bin", "dl_position_0_rank1.bin"]] * 2
 
 
 def test_an_unfinished_checkpoint_is_refused_or_passed_over(tmp_path):
     whole = alone(train, tmp_path, shuffled)
     (tmp_path / "checkpoint-12" / "trainer_state.json").unlink()
-    (tmp_path / "checkpoint-11" / "dl_position_unfinished_rank0").touch()
+    (tmp_path / "checkpoint-11" / "dl_complete_rank0.json").unlink()
     assert "is incomplete" in alone(outcome, train, tmp_path, shuffled, tmp_path / "checkpoint-11")
     assert alone(train, tmp_path, shuffled, True) == {"weights": whole["weights"], "seen": whole["seen"][20:]}
 

@@ -164,7 +164,7 @@ def stage(folder: Path, scratch: Path) -> str:
     after = pytest(applied, test)
     if after.failures or after.skipped:
         raise StageError(f"After the change, every case of the test must pass:\n{after.log}")
-    if (helpers := folder / "missing_from_sdist").exists():
+    if (helpers := HERE / f"missing_from_{change['PROJECT']}_sdist").exists():
         shutil.copytree(helpers, applied / "tests", dirs_exist_ok=True)
     theirs = pytest(applied, *suite)
     if theirs.failures or not theirs.passed:

@@ -25,8 +25,8 @@ jobs:
           WEEKLY: ${{ github.event_name == 'schedule' }}
         run: |
           names=$(jq -c '[keys_unsorted[] | "matrix(\(.))"]
-            + ["lint", "tests", "libraries", "hang", "accelerate_tests", "release"]
-            + (if env.WEEKLY == "true" then ["canary", "stress", "upstream"] else [] end)' \
+            + ["lint", "tests", "thorough", "libraries", "hang", "accelerate_tests", "release"]
+            + (if env.WEEKLY == "true" then ["backends", "xla", "canary", "stress", "upstream"] else [] end)' \
             accelerate_dl_patch/patching/matrix.json)
           echo "names=$names" >> "$GITHUB_OUTPUT"
 
@@ -44,7 +44,6 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: pip install nox
-      - run: nox -s "$SESSION"
+      - run: python run_nox.py -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}

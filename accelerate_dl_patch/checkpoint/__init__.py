@@ -1,1 +1,1 @@
-"""The position, its format and its files."""
+"""What a checkpoint holds of a loader, and what loading it means. Nothing here knows a loader or another rank."""

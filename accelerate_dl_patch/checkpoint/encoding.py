@@ -2,6 +2,9 @@
 
 A type that needs help becomes `{TAG: name, "value": ...}`. Any other object is left as it is, so it loads only if the
 user has passed its class to `torch.serialization.add_safe_globals`.
+
+A shuffle buffer can hold hundreds of megabytes. So a large snapshot of plain values is stored as the pickle that it
+already is, and large byte strings go into a file as tensors, which torch writes without a copy.
 """
 
 import dataclasses
@@ -12,21 +15,24 @@ import pathlib
 import random
 import re
 import sys
+import warnings
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..errors import CheckpointError
 from ..state import rng
-from ..state.frozen import Frozen
+from ..state.snapshot import Snapshot
 
 TAG = "__type__"
 _AS_IS = frozenset({type(None), bool, int, float, str})
+_LARGE_SNAPSHOT = 2**14  # bytes
+_LARGE_BYTES = 2**13  # more than a generator's state
 _FACTORIES = {None: None, "list": list, "dict": dict, "set": set, "int": int, "float": float}
 # Classes of these libraries are rebuilt from their attributes, without calling any of their code.
 _RECORD_MODULES = ("megatron.energon.", "transformers.tokenization_utils_base", "transformers.feature_extraction_utils")
@@ -52,7 +58,8 @@ def _pack_array(value: Any) -> tuple[Any, ...]:
 
 
 def _unpack_array(packed: tuple[Any, ...]) -> np.ndarray:
-    dtype, (shape, data) = np.lib.format.descr_to_dtype(packed[0]), packed[1:]
+    description, shape, data = packed
+    dtype = np.lib.format.descr_to_dtype(description)
     if isinstance(data, list):
         return np.fromiter(data, object, len(data)).reshape(shape)
     if dtype.hasobject:
@@ -79,24 +86,15 @@ def _with(target: Any, method: str, state: Any) -> Any:
     return target
 
 
-def _unpack_numpy_generator(state: dict[str, Any]) -> np.random.Generator:
-    known = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-    bits: Any = {kind.__name__: kind for kind in known}[state["bit_generator"]]()
-    bits.state = state
-    return np.random.Generator(bits)
-
-
 def _is_record(kind: Any) -> bool:
     shaped = isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "keys"))
     return shaped and kind.__module__.startswith(_RECORD_MODULES)
 
 
 def _pack_record(value: Any) -> tuple[Any, ...]:
-    names = (
-        [f.name for f in dataclasses.fields(value)]
-        if dataclasses.is_dataclass(value)
-        else getattr(value, "__dict__", ())
-    )
+    names = list(getattr(value, "__dict__", ()))
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
     attributes = {name: None if name == "_encodings" else getattr(value, name) for name in names}
     return type(value).__module__, type(value).__name__, attributes, dict(value) if isinstance(value, dict) else None
 
@@ -123,7 +121,12 @@ def _iso(kind: Any) -> _Codec:
 
 
 _CODECS: dict[str | None, _Codec] = {
-    "frozen": _Codec(_exactly(Frozen), Frozen.thaw, Frozen),
+    "pickle": _Codec(
+        lambda value: type(value) is Snapshot and value.is_plain and len(value.pickled) >= _LARGE_SNAPSHOT,
+        lambda snapshot: (snapshot.pickled, snapshot.parts),
+        lambda packed: Snapshot.of_plain_pickle(*packed),
+    ),
+    "frozen": _Codec(_exactly(Snapshot), lambda snapshot: snapshot.thaw(read_only=True), Snapshot),
     "pairs": _Codec(_exactly(dict), lambda value: list(value.items()), dict),
     "ordered": _Codec(_exactly(OrderedDict), lambda value: list(value.items()), OrderedDict),
     "counter": _Codec(_exactly(Counter), dict, Counter),
@@ -159,9 +162,7 @@ _CODECS: dict[str | None, _Codec] = {
     "python_rng": _Codec(
         _exactly(random.Random), random.Random.getstate, lambda s: _with(random.Random(), "setstate", s)
     ),
-    "numpy_rng": _Codec(
-        _exactly(np.random.Generator), lambda value: value.bit_generator.state, _unpack_numpy_generator
-    ),
+    "numpy_rng": _Codec(_exactly(np.random.Generator), lambda value: value.bit_generator.state, rng.numpy_generator),
     "numpy_legacy_rng": _Codec(
         _exactly(np.random.RandomState),
         lambda value: value.get_state(),
@@ -211,7 +212,10 @@ def _encoded(value: Any, unknown: list[Any]) -> Any:
 def encode(value: Any) -> Any:
     """Raises `CheckpointError` now, rather than after a preemption, if the result could not be loaded."""
     unknown: list[Any] = []
-    encoded = _encoded(value, unknown)
+    try:
+        encoded = _encoded(value, unknown)
+    except RecursionError as error:
+        raise CheckpointError("The loader's state refers to itself. Use plain values in state_dict().") from error
     if unknown:
         try:
             from_bytes(to_bytes(unknown))
@@ -220,8 +224,8 @@ def encode(value: Any) -> Any:
             culprit = named[1] if named else f"{type(unknown[0]).__module__}.{type(unknown[0]).__qualname__}"
             raise CheckpointError(
                 f"The loader's state holds a {culprit}, which cannot be loaded without running code from the file. "
-                "Use plain values in state_dict(), or call torch.serialization.add_safe_globals([...]) with that "
-                "class in the script, before saving and before loading."
+                "Use plain values in state_dict() and in shuffle buffers, or call "
+                "torch.serialization.add_safe_globals([...]) with that class, before saving and before loading."
             ) from error
     return encoded
 
@@ -247,11 +251,41 @@ def decode(value: Any) -> Any:
     return _CODECS[value[TAG]].unpack(decode(value["value"]))
 
 
+def _with_blobs(encoded: Any) -> Any:
+    """Pickle would write bytes at one and a half times their size, and make three copies to do it."""
+    kind = type(encoded)
+    if kind is bytes and len(encoded) >= _LARGE_BYTES:
+        return {TAG: "blob", "value": torch.frombuffer(encoded, dtype=torch.uint8)}
+    if kind is list or kind is tuple:
+        return kind(map(_with_blobs, encoded))
+    return {key: _with_blobs(item) for key, item in encoded.items()} if kind is dict else encoded
+
+
+def _without_blobs(loaded: Any) -> Any:
+    kind = type(loaded)
+    if kind is dict and loaded.get(TAG) == "blob":
+        return loaded.pop("value").numpy().tobytes()
+    if kind is list or kind is tuple:
+        return kind(map(_without_blobs, loaded))
+    return {key: _without_blobs(item) for key, item in loaded.items()} if kind is dict else loaded
+
+
+def write(encoded: Any, file: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")  # It is only read.
+        with_blobs = _with_blobs(encoded)
+    torch.save(with_blobs, file)
+
+
+def read(file: IO[bytes]) -> Any:
+    return _without_blobs(torch.load(file, map_location="cpu", weights_only=True))
+
+
 def to_bytes(encoded: Any) -> bytes:
     stream = io.BytesIO()
-    torch.save(encoded, stream)
+    write(encoded, stream)
     return stream.getvalue()
 
 
 def from_bytes(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    return read(io.BytesIO(data))

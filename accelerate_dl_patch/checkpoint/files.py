@@ -1,161 +1,208 @@
-"""Position files: one per loader and rank, each checksummed and renamed into place."""
+"""The files that the patch adds to a checkpoint's folder.
 
+A rank writes its position files first, then lets stock save the rest, and writes its *record* last. So a checkpoint is
+complete by what it holds, and a copy of it is too, whenever that was taken and however often. Nothing is renamed, and
+nothing has to be deleted, because mounts of object storage can do neither.
+"""
+
+import dataclasses
 import hashlib
+import json
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from ..errors import CheckpointError
-from ..messages import warn_once
-from .encoding import decode, encode, from_bytes, to_bytes
-from .position import FORMAT, Position, check_format
+from . import encoding, stored
+from .position import Position
+
+POSITION_NAME = re.compile(r"dl_position_(0|[1-9]\d*)_rank(0|[1-9]\d*)\.bin")
+RECORD_NAME = re.compile(r"dl_complete_rank(0|[1-9]\d*)\.json")
+MARKER_NAME = re.compile(r"dl_position_unfinished_rank(\d+)")  # Formats 1 and 2 had it in place of a record.
+EARLIER = "Resume from an earlier checkpoint, or delete this one's dl_position_* files to start the data anew."
 
 _HEADER = re.compile(rb"accelerate_dl_patch (\d+) ([0-9a-f]{64})\n")
-_NAME = re.compile(r"dl_position_(\d+)_rank(\d+)\.bin")
-_EARLIER = "Resume from an earlier checkpoint, or delete this one's dl_position_* files to start the data anew."
+_LONGEST_HEADER = 128
+_LONGEST_RECORD = 2**24
+
+
+class Key(NamedTuple):
+    loader: int
+    rank: int
+
+    @property
+    def name(self) -> str:
+        return f"dl_position_{self.loader}_rank{self.rank}.bin"
+
+
+class Header(NamedTuple):
+    format: int
+    checksum: str  # SHA-256 of the rest of the file
+
+
+class SaveId(NamedTuple):
+    """Tells one save from another, although the ranks do not talk while they save."""
+
+    serial: int  # how many saves the run has made
+    places: str  # a checksum of each loader's epoch and step
+
+    def is_same_save(self, other: "SaveId") -> bool:
+        # Either may differ alone: some saves are made by one rank, and some loaders are iterated by one.
+        return self.serial == other.serial or self.places == other.places
 
 
 @dataclass(frozen=True)
 class Record:
-    """A file's content."""
+    """That one rank has finished a save."""
 
+    save: SaveId
+    processes: int
+    checksums: tuple[str, ...]  # of its position files
+    all_finished: bool  # whether it waited for all other ranks to finish too
+    time: float  # A disk that is used again may hold an older record of the same rank.
+
+
+@dataclass(frozen=True)
+class PositionFile:
     position: Position
     loaders: int  # how many were saved together
     processes: int
-    run: dict[str, Any]  # what the code that saved them needs back
+    run: dict[str, Any]  # what the code that saved them needs back, in stored form
 
 
-def path_of(folder: Path, loader: int, rank: int) -> Path:
-    return folder / f"dl_position_{loader}_rank{rank}.bin"
+def digest(value: Any) -> str:
+    """A short stand-in for plain values, for ranks to compare."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _marker(folder: Path, rank: int) -> Path:
-    return folder / f"dl_position_unfinished_rank{rank}"
+def save_id(serial: int, positions: Sequence[Position]) -> SaveId:
+    return SaveId(serial, digest([(position.epoch, position.step) for position in positions]))
 
 
-def _sync(path: Path) -> None:
-    if os.name == "posix" or path.is_file():
-        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def record_path(folder: Path, rank: int) -> Path:
+    return folder / f"dl_complete_rank{rank}.json"
 
 
-def serialise(states: Sequence[dict[str, Any]], processes: int, run: dict[str, Any]) -> list[bytes]:
-    shared = {"loaders": len(states), "processes": processes, "run": encode(run)}
-    bodies = [to_bytes({"position": state, **shared}) for state in states]
-    return [f"accelerate_dl_patch {FORMAT} {hashlib.sha256(body).hexdigest()}\n".encode() + body for body in bodies]
+# Writing
 
 
-def begin_save(folder: Path, rank: int) -> None:
-    """From here until `finish_save` has run, the folder does not load."""
-    folder.mkdir(parents=True, exist_ok=True)
-    _marker(folder, rank).touch()
-    _sync(folder)
+class _Hasher:
+    """Stands in for a file, so that a checksum can go before the data without a copy of it in memory."""
+
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self.hash.update(data)
+        return len(data)
+
+    def flush(self) -> None:
+        pass
 
 
-def finish_save(folder: Path, rank: int, processes: int, contents: Sequence[bytes]) -> None:
-    for loader, content in enumerate(contents):
-        path = path_of(folder, loader, rank)
-        draft = path.with_suffix(".tmp")
-        draft.write_bytes(content)
-        _sync(draft)
-        draft.replace(path)
-    if rank == 0:  # what a larger job left in a folder that is used again
-        leftovers = [path_of(folder, *key) for key in present(folder) if key[0] >= len(contents) or key[1] >= processes]
-        for path in leftovers + [_marker(folder, other) for other in unfinished(folder) if other >= processes]:
-            path.unlink(missing_ok=True)
-    _marker(folder, rank).unlink(missing_ok=True)
-    _sync(folder)
+@contextmanager
+def _created(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        with suppress(OSError):  # Not every mount can.
+            os.fsync(file.fileno())
 
 
-def present(folder: Path) -> list[tuple[int, int]]:
-    """The (loader, rank) of each position file."""
-    names = (_NAME.fullmatch(name) for name in os.listdir(folder))
-    return sorted((int(name[1]), int(name[2])) for name in names if name)
+class Save:
+    """One rank's part in one save. Making it touches no file."""
+
+    def __init__(self, folder: Path, rank: int, processes: int, positions: Sequence[Position], run: Any) -> None:
+        """`run` is a record that has a `serial`."""
+        self._folder = folder
+        self._rank = rank
+        self._processes = processes
+        self._id = save_id(run.serial, positions)
+        shared = {"loaders": len(positions), "processes": processes, "run": encoding.encode(stored.as_plain(run))}
+        self._bodies = [{"position": stored.to_dict(position), **shared} for position in positions]
+        self._checksums: list[str] = []
+
+    def begin(self) -> None:
+        """From here until `finish`, the folder does not count as complete."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # Where it has to stay, it no longer matches the files.
+            record_path(self._folder, self._rank).unlink()
+        for loader, body in enumerate(self._bodies):
+            hasher = _Hasher()
+            encoding.write(body, hasher)
+            self._checksums.append(hasher.hash.hexdigest())
+            with _created(self._folder / Key(loader, self._rank).name) as file:
+                file.write(f"accelerate_dl_patch {stored.FORMAT} {self._checksums[-1]}\n".encode())
+                encoding.write(body, file)
+        self._bodies = []  # Stock's save may need the memory.
+
+    def finish(self, all_finished: bool) -> None:
+        record = Record(self._id, self._processes, tuple(self._checksums), all_finished, time.time())
+        with _created(record_path(self._folder, self._rank)) as file:
+            file.write(json.dumps(dataclasses.asdict(record)).encode())
 
 
-def unfinished(folder: Path) -> list[int]:
-    return sorted(int(path.name.rpartition("rank")[2]) for path in folder.glob("dl_position_unfinished_rank*"))
+# Reading
 
 
-def numbered(parent: Path, prefix: str) -> list[Path]:
-    """The checkpoints that are called `prefix` and a number, oldest first."""
-    found = [path for path in parent.glob(f"{prefix}*") if path.name[len(prefix) :].isdigit() and path.is_dir()]
-    return sorted(found, key=lambda path: int(path.name[len(prefix) :]))
-
-
-def is_torn(folder: Path) -> bool:
-    """Whether a save was cut short: a rank is still marked as saving, or never began."""
-    ranks = {rank for _, rank in present(folder)}
-    if unfinished(folder) or not any(folder.iterdir()):
-        return True
-    return bool(ranks) and read(folder, 0, min(ranks)).processes > len(ranks)
-
-
-def newest_whole(folders: Sequence[Path], needs: str = "") -> Path | None:
-    """The last folder that every rank finished saving, and that holds the file `needs`."""
-    for folder in reversed(folders):
-        if not is_torn(folder) and (folder / needs).exists():
-            if folder != folders[-1]:
-                warn_once(f"{folders[-1]} was never finished, so {folder} is loaded.")
-            return folder
-    return None
-
-
-def check_finished(folder: Path) -> None:
-    if ranks := unfinished(folder):
-        raise CheckpointError(f"{folder} is incomplete: rank {ranks[0]} never finished saving it. Use an earlier one.")
-
-
-def stamp(records: Sequence[Record]) -> Any:
-    """What tells one rank's save from another save."""
-    places = tuple((record.position.epoch, record.position.step) for record in records)
-    return (records[0].run["serial"], places) if records else None
-
-
-def check_one_save(folder: Path, stamps: Sequence[Any]) -> None:
-    if None in stamps and any(stamps):
-        raise CheckpointError(f"{folder} has no dl_position_* file for rank {stamps.index(None)}. {_EARLIER}")
-    # Either part may differ alone: some loaders are iterated by one rank, and some saves are made by one.
-    if any(stamps) and all(len(set(values)) > 1 for values in zip(*stamps, strict=True)):
-        raise CheckpointError(
-            f"{folder} mixes files from different saves: the ranks' (epoch, step) are {[each[1] for each in stamps]}. "
-            "The job probably died while overwriting it. Resume from another checkpoint."
-        )
-
-
-def read(folder: Path, loader: int, rank: int) -> Record:
-    path = path_of(folder, loader, rank)
-    if not path.exists():
-        raise CheckpointError(f"{path} is missing: every rank has to save, and rank {rank} did not. {_EARLIER}")
-    content = path.read_bytes()
-    header = _HEADER.match(content)
-    if header:
-        check_format(int(header[1]))
-    if not header or hashlib.sha256(content[header.end() :]).hexdigest().encode() != header[2]:
-        raise CheckpointError(f"{path} is truncated or damaged: its checksum does not match. {_EARLIER}")
+def read_record(path: Path) -> Record | None:
+    """None if it is cut short, as a kill may leave it."""
     try:
-        body = from_bytes(content[header.end() :])
+        with path.open("rb") as file:
+            record = stored.as_record(json.loads(file.read(_LONGEST_RECORD)), Record)
+        return dataclasses.replace(record, processes=int(record.processes), checksums=tuple(record.checksums))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _header_of(file: IO[bytes]) -> Header | None:
+    found = _HEADER.fullmatch(file.readline(_LONGEST_HEADER))
+    return Header(int(found[1]), found[2].decode()) if found else None
+
+
+def read_header(path: Path) -> Header | None:
+    """None if the file is damaged."""
+    try:
+        with path.open("rb") as file:
+            return _header_of(file)
+    except OSError:
+        return None
+
+
+def read(path: Path) -> PositionFile:
+    try:
+        with path.open("rb") as file:
+            return parse(file, path)
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}. {EARLIER}") from error
+
+
+def parse(file: IO[bytes], path: Path) -> PositionFile:
+    header = _header_of(file)
+    if header is not None:
+        stored.check_format(header.format)
+    body_start = file.tell()
+    if header is None or _checksum(file) != header.checksum:
+        raise CheckpointError(f"{path} is truncated or damaged: its checksum does not match. {EARLIER}")
+    file.seek(body_start)
+    try:
+        body = encoding.read(file)
+        position = stored.from_dict(body["position"])
+        return PositionFile(position, body["loaders"], body["processes"], encoding.decode(body["run"]))
     except Exception as error:
         raise CheckpointError(
             f"{path} holds objects that cannot be loaded safely. Call torch.serialization.add_safe_globals with the "
             f"same classes as the script that saved it. ({error})"
         ) from error
-    return Record(Position.from_dict(body["position"]), body["loaders"], body["processes"], decode(body["run"]))
 
 
-def read_for_rank(folder: Path, rank: int, processes: int) -> list[Record]:
-    """This rank's records, or rank 0's under another world size. Empty if the patch did not write the folder."""
-    check_finished(folder)
-    keys = present(folder)
-    if not keys:
-        return []
-    first = read(folder, 0, rank if (0, rank) in keys else keys[0][1])
-    source = rank if first.processes == processes else 0
-    known = {0: first} if source == rank and (0, rank) in keys else {}
-    return [known.get(loader) or read(folder, loader, source) for loader in range(first.loaders)]
+def _checksum(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while chunk := file.read(2**20):
+        digest.update(chunk)
+    return digest.hexdigest()

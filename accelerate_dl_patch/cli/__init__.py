@@ -1,4 +1,8 @@
-"""The command line: `verify`, `inspect` and `run`."""
+"""The command line: `verify`, `verify-script`, `inspect` and `run`.
+
+Each command has a module of its own, which is imported only when it is asked for, because most of them import torch.
+A command raises `ValueError` for wrong usage, and otherwise returns a report that prints as text or as JSON.
+"""
 
 import argparse
 import dataclasses
@@ -7,56 +11,85 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .run import run
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("accelerate-dl-patch", description="Exact data loader resume for Accelerate.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    about = "check that your DataLoader resumes exactly (exit 0 if so, 1 if not)"
-    verify = commands.add_parser("verify", help=about, description=about)
-    verify.add_argument("target", metavar="MODULE:FUNCTION", help="takes no argument and returns the DataLoader")
-    verify.add_argument("--ranks", type=int, default=1, help="local CPU ranks (default: 1)")
-    verify.add_argument("--steps", type=int, default=48, help="steps to compare (default: 48)")
-    verify.add_argument("--timeout", type=float, default=600, help="seconds for each of the two runs (default: 600)")
-    verify.add_argument("--stock", action="store_true", help="do the same without the patch")
-
-    about = "show the positions in a checkpoint (exit 0 if its files are whole, 1 if not)"
-    inspect = commands.add_parser("inspect", help=about, description=about)
-    inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder from save_state or Trainer")
-    for command in (verify, inspect):
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-
-    about = "apply the patch, then run a script or module unchanged"
-    runner = commands.add_parser("run", help=about, description=about)
-    runner.add_argument("--stateful", action="store_true", help="as apply(stateful=True)")
-    runner.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module, as for python -m")
-    runner.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]")
-    return parser
+from .arguments import make_parser, with_resume_args_joined
+from .run import Program, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options = parser.parse_args(arguments)
-    if options.command == "run":
-        if problem := run(options.program, options.module, options.stateful):
-            parser.error(problem)
-        return 0
-    report: Any
+    parser = make_parser()
+    if arguments is None:
+        arguments = sys.argv[1:]
+    options = parser.parse_args(with_resume_args_joined(arguments))
     try:
         if options.command == "verify":
-            from .verify import verify
-
-            sys.path.insert(0, "")  # A console script, unlike `python -m`, does not look in the current folder.
-            report = verify(
-                options.target, ranks=options.ranks, steps=options.steps, stock=options.stock, timeout=options.timeout
-            )
-        else:
-            from .inspect import inspect
-
-            report = inspect(options.checkpoint)
+            return _verify(options)
+        if options.command == "verify-script":
+            return _verify_script(options)
+        if options.command == "inspect":
+            return _inspect(options)
+        program = _program(options)
     except ValueError as error:
         parser.error(str(error))
-    print(json.dumps(dataclasses.asdict(report), indent=2) if options.json else report)
-    return 0 if report else 1
+    run(program)  # The program's own errors are no wrong usage.
+    return 0
+
+
+def _verify(options: argparse.Namespace) -> int:
+    from .verify import verify
+
+    _look_in_current_folder()
+    report = verify(
+        options.target,
+        ranks=options.ranks,
+        resume_ranks=options.resume_ranks,
+        steps=options.steps,
+        stock=options.stock,
+        timeout=options.timeout,
+    )
+    _show(report, options)
+    return 0 if report.exact else 1
+
+
+def _verify_script(options: argparse.Namespace) -> int:
+    program = _program(options)
+    from .verify_script.runs import verify_script
+
+    verdict = verify_script(
+        program, options.resume_args, ranks=options.ranks, steps=options.steps, timeout=options.timeout
+    )
+    _show(verdict, options)
+    return verdict.exit_status
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    from .inspect import inspect
+
+    report = inspect(options.checkpoint)
+    _show(report, options)
+    return 0 if report.whole else 1
+
+
+def _program(options: argparse.Namespace) -> Program:
+    if options.module:
+        _look_in_current_folder()
+    program = Program(
+        command=tuple(options.program),
+        is_module=options.module,
+        stateful=options.stateful,
+        trust_checkpoint=options.trust_checkpoint,
+        on_mismatch=options.on_mismatch,
+    )
+    program.check()
+    return program
+
+
+def _look_in_current_folder() -> None:
+    """A console script, unlike `python -m`, does not import from there."""
+    sys.path.insert(0, "")
+
+
+def _show(report: Any, options: argparse.Namespace) -> None:
+    if options.json:
+        print(json.dumps(dataclasses.asdict(report), indent=2))
+    else:
+        print(report)

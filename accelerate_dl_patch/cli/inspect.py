@@ -1,68 +1,135 @@
-"""`inspect`: what a checkpoint's position files say."""
+"""`inspect`: what a checkpoint's position files say, and whether it can be loaded.
 
+The judgement is that of the code that loads a checkpoint, so that the two cannot disagree. It is made from this
+machine's disk alone. With a disk per node, the other nodes' ranks show up as having no files.
+"""
+
+import json
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint import files
+from ..checkpoint.folder import View, judge, view_of
+from ..checkpoint.stored import as_plain
 from ..errors import CheckpointError
+from ..ranks.meetings import Party
+from ..saving.positions import SavedPositions
+from ..saving.survey import TRAINER_STATE
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One position file."""
+
+    loader: int
+    rank: int
+    epoch: int
+    step: int
+    finished: bool  # whether that step was the epoch's last
+    samples: int | None
+    layout: dict[str, Any] | None
+    bytes: int
+    format: int
+    processes: int  # that were running
+
+    def __str__(self) -> str:
+        text = f"loader {self.loader}, rank {self.rank}: epoch {self.epoch}, step {self.step}"
+        if self.finished:
+            text += " (its last)"
+        if self.samples is not None:
+            text += f", {self.samples} samples"
+        text += f", {self.bytes} bytes, format {self.format}"
+        if self.layout:
+            text += "\n    " + ", ".join(f"{name}={value}" for name, value in self.layout.items())
+        return text
 
 
 @dataclass
 class Inspection:
-    whole: bool = True
-    positions: list[dict[str, Any]] = field(default_factory=list)
+    whole: bool = False
+    positions: list[Entry] = field(default_factory=list)
+    ranks_without_files: list[int] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
-    def __bool__(self) -> bool:
-        return self.whole
-
     def __str__(self) -> str:
-        lines = [
-            f"loader {each['loader']}, rank {each['rank']}: epoch {each['epoch']}, step {each['step']}"
-            + (" (its last)" if each["finished"] else "")
-            + ("" if each["samples"] is None else f", {each['samples']} samples")
-            + f", {each['bytes']} bytes\n    "
-            + ", ".join(f"{name}={value}" for name, value in (each["layout"] or {}).items())
-            for each in self.positions
-        ]
-        return "\n".join([*lines, *self.problems, "The files are whole." if self.whole else "The files are NOT whole."])
+        lines = [str(entry) for entry in self.positions]
+        if self.whole and self.ranks_without_files:
+            lines.append(
+                f"Ranks {self.ranks_without_files} have no files here. That is usual if only the main process saves, "
+                "or if each node has its own disk."
+            )
+        lines += self.problems
+        lines.append("The files are whole." if self.whole else "The files are NOT whole.")
+        return "\n".join(lines)
 
 
 def inspect(checkpoint: str) -> Inspection:
     folder = Path(checkpoint)
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder. Pass one that save_state or Trainer wrote.")
-    result, records = Inspection(), dict[tuple[int, int], files.Record | None]()
-
-    def read(loader: int, rank: int) -> None:
+    result = Inspection()
+    view = view_of(folder)
+    for key in sorted(view.headers):
         try:
-            records[loader, rank] = files.read(folder, loader, rank)
+            result.positions.append(_read_entry(folder, key, view))
         except CheckpointError as error:
-            records[loader, rank] = None
             result.problems.append(str(error))
-
-    for key in files.present(folder):
-        read(*key)
-    if first := next(filter(None, records.values()), None):
-        for key in sorted(set(product(range(first.loaders), range(first.processes))) - set(records)):
-            read(*key)
-    try:
-        files.check_finished(folder)
-        if not result.problems and first:
-            ranks = [[records[loader, rank] for loader in range(first.loaders)] for rank in range(first.processes)]
-            files.check_one_save(folder, [files.stamp(list(filter(None, each))) for each in ranks])
-    except CheckpointError as error:
-        result.problems.append(str(error))
-    if not records:
-        result.problems.append(f"{folder} has no dl_position_* files. It was written without the patch, or not at all.")
-    for (loader, rank), record in sorted(records.items()):
-        if record is not None:
-            shown = {
-                name: getattr(record.position, name) for name in ("epoch", "step", "finished", "samples", "layout")
-            }
-            size = files.path_of(folder, loader, rank).stat().st_size
-            result.positions.append({"loader": loader, "rank": rank, **shown, "bytes": size})
+    if not result.problems:
+        result.problems = _problems_of_the_whole(folder, view)
     result.whole = not result.problems
+    if result.positions:
+        present = {key.rank for key in view.headers}
+        result.ranks_without_files = [rank for rank in range(result.positions[0].processes) if rank not in present]
     return result
+
+
+def _read_entry(folder: Path, key: files.Key, view: View) -> Entry:
+    path = folder / key.name
+    file = files.read(path)
+    header = view.headers[key]
+    assert header is not None  # The file could be read.
+    position = file.position
+    return Entry(
+        loader=key.loader,
+        rank=key.rank,
+        epoch=position.epoch,
+        step=position.step,
+        finished=position.finished,
+        samples=position.samples,
+        layout=as_plain(position.layout) if position.layout else None,
+        bytes=path.stat().st_size,
+        format=header.format,
+        processes=file.processes,
+    )
+
+
+def _problems_of_the_whole(folder: Path, view: View) -> list[str]:
+    """Each file is sound, but some may be missing, or be from another save."""
+    if not view.headers:
+        if view.records:
+            return [f"{folder} has lost its dl_position_* files. A load would start the data anew."]
+        return [f"{folder} has no dl_position_* files. It was written without the patch, or not at all."]
+    contents = judge(folder, [view])
+    if contents.error is not None:
+        return [contents.error]
+    if contents.unfinished is not None:
+        return [f"{folder} is incomplete: {contents.unfinished}. It loads, but that rank's random draws may differ."]
+    try:
+        SavedPositions(folder, 0, Party(everyone=False))
+    except CheckpointError as error:
+        return [str(error)]
+    if _lacks_trainer_state(folder):
+        return [f"{folder} is incomplete: Trainer never finished its {TRAINER_STATE}. Use an earlier checkpoint."]
+    return []
+
+
+def _lacks_trainer_state(folder: Path) -> bool:
+    """Trainer writes that file last, after the ranks' records."""
+    if not any(folder.glob("rng_state*")):
+        return False  # `save_state` has written this checkpoint.
+    try:
+        json.loads((folder / TRAINER_STATE).read_bytes())
+    except (OSError, ValueError):
+        return True
+    return False

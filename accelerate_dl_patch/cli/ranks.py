@@ -1,5 +1,10 @@
-"""Running a function on local CPU ranks, each in a process of its own."""
+"""Running a function on local CPU ranks, each in a process of its own.
 
+torchrun takes seconds to start and cannot return a value, so the ranks are started here. Each leads a process group,
+which is killed at the end: neither a rank that hangs nor its loader's workers are left behind.
+"""
+
+import gc
 import multiprocessing
 import os
 import pickle
@@ -10,14 +15,20 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import RankError
 
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def _reserved_port() -> socket.socket:
+class _Answer(NamedTuple):
+    result: Any = None
+    error: str | None = None
+    traceback: str = ""
+
+
+def reserved_port() -> socket.socket:
     """While this is open the system gives its port to nobody else, and rank 0 may still listen there."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -25,59 +36,82 @@ def _reserved_port() -> socket.socket:
     return reservation
 
 
-def _serve(task: Callable[[], Any], environment: dict[str, str], parent: Connection) -> None:
-    if hasattr(os, "setsid"):
-        os.setsid()  # so that its loader workers end with it
-    for name in _LAUNCHER_VARIABLES:
-        os.environ.pop(name, None)
-    os.environ.update(environment)
-    try:
-        answer = pickle.dumps((task(), None))
-    except BaseException as error:
-        answer = pickle.dumps((None, (f"{type(error).__name__}: {error}", traceback.format_exc())))
-    parent.send_bytes(answer)
-    # The other ranks may still need this one's sockets.
-    wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
+def launcher_environment(rank: int, count: int, reservation: socket.socket) -> dict[str, str]:
+    """What torchrun would tell this rank. A single process is told nothing, as if it were started by hand."""
+    if count == 1:
+        return {}
+    address, port = reservation.getsockname()
+    values = (rank, rank, count, count, address, port)
+    return {name: str(value) for name, value in zip(LAUNCHER_VARIABLES, values, strict=True)}
+
+
+def kill_group(leader: int) -> None:
+    with suppress(AttributeError, ProcessLookupError, PermissionError):  # Windows has no groups, and it may be empty.
+        os.killpg(leader, signal.SIGKILL)
 
 
 def run_on_ranks(task: Callable[[], Any], count: int, timeout: float, context: Any) -> list[Any]:
     """Each rank's result of `task()`. Raises `RankError` as soon as one fails, or after `timeout` seconds."""
-    reservation, processes, pipes = _reserved_port(), [], {}
-    results: dict[int, Any] = {}
-    deadline = time.monotonic() + timeout
+    reservation = reserved_port()
+    processes = []
+    pipes = []
     try:
         for rank in range(count):
-            values = map(str, (rank, rank, count, count, *reservation.getsockname()))
-            environment = dict(zip(_LAUNCHER_VARIABLES, values, strict=True)) if count > 1 else {}
             ours, theirs = context.Pipe(duplex=False)
+            pipes.append(ours)
+            environment = launcher_environment(rank, count, reservation)
             process = context.Process(target=_serve, args=(task, environment, theirs))
             process.start()
             processes.append(process)
             theirs.close()
-            pipes[ours] = rank
-        while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
-            if time.monotonic() > deadline:
-                raise RankError(f"Rank {pipes[waiting[0]]} gave no answer within {timeout:g} s.")
-            gone = [pipe for pipe in waiting if not processes[pipes[pipe]].is_alive()]
-            for pipe in wait(waiting, 0.2) or gone:
-                results[pipes[pipe]] = _answer(pipe, pipes[pipe])
-        return [results[rank] for rank in range(count)]
+        return _collect(processes, pipes, timeout)
     finally:
         for process in processes:
-            with suppress(AttributeError, ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
+            kill_group(process.pid)
+            process.kill()  # It may not have made its group yet.
         for process in processes:
             process.join()
         for end in (*pipes, reservation):
             end.close()
 
 
-def _answer(pipe: Any, rank: int) -> Any:
+def _serve(task: Callable[[], Any], environment: dict[str, str], parent: Connection) -> None:
+    if hasattr(os, "setsid"):
+        os.setsid()  # so that its loader workers end with it
+    gc.freeze()  # Accelerate collects garbage often, and would go through all imported modules each time.
+    for name in LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ.update(environment)
+    try:
+        answer = pickle.dumps(_Answer(task()))
+    except BaseException as error:
+        answer = pickle.dumps(_Answer(error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc()))
+    parent.send_bytes(answer)
+    # The other ranks may still need this one's sockets.
+    wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
+
+
+def _collect(processes: list[Any], pipes: list[Any], timeout: float) -> list[Any]:
+    deadline = time.monotonic() + timeout
+    results: list[Any] = [None] * len(pipes)
+    waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
+    while waiting:
+        if time.monotonic() > deadline:
+            raise RankError(f"Rank {min(waiting.values())} gave no answer within {timeout:g} s.")
+        # A dead rank's workers may keep its pipe open, so that the pipe alone does not tell.
+        dead = [pipe for pipe, rank in waiting.items() if not processes[rank].is_alive()]
+        ready = wait(list(waiting), 0.2)
+        for pipe in ready or dead:
+            rank = waiting.pop(pipe)
+            results[rank] = _result(pipe, rank)
+    return results
+
+
+def _result(pipe: Any, rank: int) -> Any:
     with suppress(EOFError):
         if pipe.poll():
-            result, failure = pickle.loads(pipe.recv_bytes())
-            if failure is None:
-                return result
-            raise RankError(f"Rank {rank} raised {failure[0]}") from RankError(failure[1])
+            answer: _Answer = pickle.loads(pipe.recv_bytes())
+            if answer.error is None:
+                return answer.result
+            raise RankError(f"Rank {rank} raised {answer.error}") from RankError(answer.traceback)
     raise RankError(f"Rank {rank} died.")

@@ -1,137 +1,142 @@
-"""What each rank does for `verify`: a short run that saves, and its resumes."""
+"""`verify` on the same ranks: a short run that saves, its resumes, and their comparison.
 
-import inspect
+The run saves early, half-way and at the end of the first epoch, because state goes wrong in other ways at each. It
+draws a random number at every step, as a model with dropout would, so that a resume that disturbs those draws is found.
+"""
+
 import time
-import warnings
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
-from itertools import count
+from itertools import count, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import accelerate
 import torch
-from accelerate.state import AcceleratorState, GradientState, PartialState
-from torch.utils.data import DataLoader, IterableDataset
 
-from .. import batches
-from ..errors import PatchWarning
-from ..loaders.base import Loader
-from ..loaders.prepare import is_foreign_loader
-from ..patching.registry import apply, revert
-from ..state.declared import declares_state
+from .checksums import Checksums, checksums_of, differing_fields
+from .report import Difference, Verification
+from .target import Prepared, Target, fresh_start
 
-Cut = tuple[int, int, int]  # steps done in all, the epoch to go on with, and steps done in it
-DRAW, END = "the model's random draws", "end_of_dataloader"
+_DRAW = "the model's random draws"
+_END = "end_of_dataloader"
+EARLY_STEP = 3
+APPLY_ADVICE = "Call accelerate_dl_patch.apply() before accelerator.prepare."
+STATE_ADVICE = (
+    "Some state is not restored. A stream's state_dict() must hold its buffers and generators and count a sample "
+    "before yielding it, and __iter__ must start from what load_state_dict() was given."
+)
+
+
+class Cut(NamedTuple):
+    """Where a checkpoint was saved."""
+
+    done: int  # steps in all
+    epoch: int  # to go on with
+    step: int  # steps done in that epoch
+
+
+START = Cut(0, 0, 0)
 
 
 @dataclass
 class Run:
-    steps: list[dict[str, int]] = field(default_factory=list)  # a checksum for each field
+    """What one rank has seen in one run."""
+
+    steps: list[Checksums] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
     seconds: float = 0.0  # from `load_state` to the first batch
     replayed: bool = False
     warnings: list[str] = field(default_factory=list)
 
 
-def resolve(target: str | Callable[[], Any]) -> Callable[[], Any]:
-    if callable(target):
-        function = target
-    else:
-        module, _, name = str(target).partition(":")
-        if not module or not name:
-            raise ValueError(f"The target has the form MODULE:FUNCTION, such as data:make_loader, not {target!r}.")
-        try:
-            function = getattr(import_module(module), name)
-        except Exception as error:
-            raise ValueError(f"Cannot import {target}: {type(error).__name__}: {error}") from error
-    try:
-        inspect.signature(function).bind()
-    except TypeError as error:
-        raise ValueError(f"{target} must be a function that takes no argument and returns a DataLoader.") from error
-    return function
-
-
-def _checksums(node: Any, path: str = "batch", depth: int = 3) -> Iterator[tuple[str, int]]:
-    for name, leaf in batches.leaves(node, path):
-        if isinstance(leaf, torch.Tensor):
-            yield name, batches.checksum(leaf.to_dense().as_subclass(torch.Tensor))
-        elif hasattr(leaf, "tobytes"):
-            yield (
-                name,
-                batches.checksum(leaf.tolist().__repr__() if getattr(leaf, "dtype", 0) == "O" else leaf.tobytes()),
-            )
-        elif depth and getattr(leaf, "__dict__", None):
-            yield from _checksums(vars(leaf), name, depth - 1)
-        else:
-            yield name, batches.checksum(leaf)
-
-
-@dataclass
+@dataclass(frozen=True)
 class Trial:
-    target: str | Callable[[], Any]
+    """`record` and `resume` run on the ranks, and `judge` where `verify` was called."""
+
+    target: Target
     steps: int
     stock: bool
     folder: Path
 
-    def _accelerator(self) -> Any:
-        for state in (AcceleratorState, GradientState, PartialState):
-            state._reset_state()
-        revert() if self.stock else apply(stateful=True)
-        settings = getattr(accelerate.utils, "DataLoaderConfiguration", None)
-        if self.stock and hasattr(settings, "use_stateful_dataloader"):
-            return accelerate.Accelerator(cpu=True, dataloader_config=settings(use_stateful_dataloader=True))  # type: ignore[misc]
-        return accelerate.Accelerator(cpu=True)
+    def record(self) -> Run:
+        return self._run(START, saves=True)
 
-    def record(self) -> Run | str:
-        """Returns text if the target is no loader."""
-        return self._run(None, saves=True)
-
-    def resume(self, cuts: list[Cut]) -> list[Run | str]:
+    def resume(self, cuts: list[Cut]) -> list[Run]:
         """A run from each cut, and last one from the start."""
-        return [self._run(cut, saves=False) for cut in [*cuts, None]]
+        return [self._run(cut, saves=False) for cut in [*cuts, START]]
 
-    def _run(self, cut: Cut | None, saves: bool) -> Run | str:
-        accelerator, run = self._accelerator(), Run()
-        accelerate.utils.set_seed(0)
-        loader = resolve(self.target)()
-        if not (isinstance(loader, DataLoader) or is_foreign_loader(loader)):
-            return f"{self.target} returned a {type(loader).__name__}, not a DataLoader."
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", PatchWarning)
-            self._train(accelerator, accelerator.prepare(loader), run, cut, saves)
-        run.warnings = [str(each.message) for each in caught if each.category is PatchWarning]
+    def _run(self, cut: Cut, saves: bool) -> Run:
+        run = Run()
+        with fresh_start(self.target, self.stock, run.warnings) as prepared:
+            self._train(prepared, run, cut, saves)
         return run
 
-    def _train(self, accelerator: Any, loader: Any, run: Run, cut: Cut | None, saves: bool) -> None:
+    def _train(self, prepared: Prepared, run: Run, cut: Cut, saves: bool) -> None:
         began = time.perf_counter()
-        done, first_epoch, skipped = cut or (0, 0, 0)
-        if cut is not None:
-            accelerator.load_state(str(self.folder / str(done)))
-        for epoch in count(first_epoch):
-            if hasattr(loader, "set_epoch"):
-                loader.set_epoch(epoch)
-            by_skip = skipped and not getattr(loader, "use_stateful_dataloader", False)
-            step = skipped
-            for batch in accelerator.skip_first_batches(loader, skipped) if by_skip else loader:
+        if cut != START:
+            prepared.accelerator.load_state(str(self.folder / str(cut.done)))
+        half = self.steps // 2
+        done = cut.done
+        step = cut.step
+        for epoch in count(cut.epoch):
+            for batch in prepared.epoch(epoch, skipped=step):
                 if not run.steps:
-                    run.seconds, run.replayed = time.perf_counter() - began, _replayed(loader, skipped)
-                done, step, last = done + 1, step + 1, accelerator.gradient_state.end_of_dataloader
-                run.steps.append({**dict(_checksums(batch)), END: last, DRAW: int(torch.randint(2**31, ()))})
+                    run.seconds = time.perf_counter() - began
+                    run.replayed = prepared.has_replayed(skipped=step)
+                done += 1
+                step += 1
+                is_last = prepared.is_at_last_batch
+                draw = int(torch.randint(2**31, ()))
+                run.steps.append({**checksums_of(batch), _END: is_last, _DRAW: draw})
                 if done == self.steps:
                     return
-                if saves and (done in (min(3, self.steps // 2), self.steps // 2) or (last and epoch == 0)):
-                    accelerator.save_state(str(self.folder / str(done)))
-                    run.cuts.append((done, epoch + 1, 0) if last else (done, epoch, step))
+                ends_first_epoch = is_last and epoch == 0
+                if saves and (done in (min(EARLY_STEP, half), half) or ends_first_epoch):
+                    prepared.accelerator.save_state(str(self.folder / str(done)))
+                    run.cuts.append(Cut(done, epoch + 1, 0) if is_last else Cut(done, epoch, step))
             if step == 0:
-                return
-            skipped = 0
+                return  # An empty loader would never get to `steps`.
+            step = 0
+
+    def judge(self, recorded: list[Run], resumes: list[list[Run]], repeated: list[Run]) -> Verification:
+        """Each list of runs is by rank. `resumes` has one for each cut, and `repeated` began at the start."""
+        for cut, runs in zip(recorded[0].cuts, resumes, strict=True):
+            wanted = [run.steps[cut.done :] for run in recorded]
+            difference = first_difference(wanted, [run.steps for run in runs], cut.done, cut.done)
+            if difference is not None:
+                replayed = any(run.replayed for run in runs)
+                advice = self._advice(difference, replayed, recorded, repeated)
+                return Verification(False, first_difference=difference, advice=[advice])
+        return Verification(True)
+
+    def _advice(self, difference: Difference, replayed: bool, recorded: list[Run], repeated: list[Run]) -> str:
+        if self.stock:
+            return APPLY_ADVICE
+        unsteady = first_difference([run.steps for run in recorded], [run.steps for run in repeated], 0, 0)
+        if unsteady is not None:
+            return (
+                f"Even two runs from the start differ, in {unsteady['field']}. Something is unseeded, or kept outside "
+                "the loader: draw from the global torch, NumPy or Python generator, and do not iterate over sets or "
+                "the clock."
+            )
+        if difference["field"] == _DRAW:
+            return "The batches are right, but reading them draws another amount of random numbers after a resume."
+        if replayed:
+            return "The order depends on more than the epoch. Seed the stream's own generator from set_epoch."
+        return STATE_ADVICE
 
 
-def _replayed(loader: Any, skipped: int) -> bool:
-    if not isinstance(loader, Loader):
-        dataset = getattr(loader, "dataset", None)
-        return skipped > 0 and isinstance(dataset, IterableDataset) and not declares_state(dataset)
-    cursor = loader._progress.open[-1].feed.lookahead.cursor
-    return cursor is not None and cursor.replays
+def first_difference(
+    wanted: list[list[Checksums]], found: list[list[Checksums]], resumed_after: int, steps_before: int
+) -> Difference | None:
+    """Between two runs' steps, by rank. `steps_before` is how many steps came before those."""
+    differences = []
+    for rank, (ones, others) in enumerate(zip(wanted, found, strict=True)):
+        for number, (one, other) in enumerate(zip_longest(ones, others), steps_before + 1):
+            if one == other:
+                continue
+            name = "the number of batches"
+            if one is not None and other is not None:
+                name = differing_fields(one, other)[0]
+            differences.append(Difference(resumed_after=resumed_after, batch=number, rank=rank, field=name))
+            break
+    return min(differences, key=lambda each: each["batch"], default=None)

@@ -1,65 +1,50 @@
-"""What the sharding and the dispatching loader have in common: the loop and the position."""
+"""What the sharding and the dispatching loader have in common: the loop, and stock's interface.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
+The loop takes steps from a feed and hands them out. `script_rules.py` plans where each pass begins, and `core.py` saves
+and loads.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from functools import wraps
 from typing import Any
 
 from accelerate.state import GradientState
-from torch.utils.data import DataLoader, IterableDataset
 
 from ..batches import guess_rows, to_device
-from ..checkpoint import stock
-from ..checkpoint.position import FORMAT_KEY, Position
-from ..errors import CheckpointError
-from ..messages import warn_once
-from ..ranks.feed import Feed
+from ..checkpoint import stored
+from ..messages import begin_resume, script_line, warn_once
 from ..ranks.lookahead import Lookahead
-from ..ranks.metrics import RealRows
 from ..settings import settings
-from ..sources.base import Source
-from ..sources.indexed import IndexedSource
-from ..sources.libraries import LoaderAdapter
-from ..sources.native import NativeSource
-from ..sources.stream import StreamSource
-from .epoch import Epoch, Plan
+from ..sources import source_for
+from ..sources.adapted import LoaderAdapter
+from ..sources.contract import Sharding
+from ..state import rng
+from .core import LoaderCore
 from .facade import Facade, as_torchdata
-from .progress import Progress, samples_per_step
+from .passes import Pass, Plan
+from .spread import Spread
 
 
 class Loader(Facade):
+    patch_core: LoaderCore
     skip_batches: int
-    _source: Source
     _first_step: int | None = None  # set by `skip_first_batches`
-    _measures = True  # whether a stream may be asked for its length
+    _steps_skipped = 0  # the same, counted in today's steps if the checkpoint has been resized
 
     def _set_up(
-        self, base: Any, stateful: bool, skip_batches: int, drop_last: bool, non_blocking: bool, iteration: int
+        self, spread: Spread, stateful: bool, skip_batches: int, drop_last: bool, non_blocking: bool, iteration: int
     ) -> None:
-        self.skip_batches, self._drop_last, self._non_blocking = skip_batches, drop_last, non_blocking
+        self.patch_core = LoaderCore(spread, iteration)
         self.use_stateful_dataloader = stateful or settings.stateful
+        self.skip_batches = skip_batches
+        self._drop_last = drop_last
+        self._non_blocking = non_blocking
         self.gradient_state = GradientState()
-        self.end_of_dataloader, self.remainder = False, -1
-        self._progress = Progress(iteration)
-        self._read_from(base)
+        self.end_of_dataloader = False
+        self.remainder = -1
 
-    def _read_from(self, base: DataLoader | LoaderAdapter) -> None:
-        if isinstance(base, LoaderAdapter):
-            self.base_dataloader, self._source = base.loader, NativeSource(base)
-            return
-        self.base_dataloader = base = as_torchdata(base) if self.use_stateful_dataloader else base
-        streams = isinstance(base.dataset, IterableDataset)
-        self._source = StreamSource(base, self._measures) if streams else IndexedSource(base)
-
-    # What the two kinds of loader fill in.
-
-    def _feed(self, lookahead: Lookahead, plan: Plan) -> Feed:
-        raise NotImplementedError
-
-    def _spread(self) -> dict[str, Any]:
-        """The layout's "mode", "world", "rank" and "split_batches"."""
-        raise NotImplementedError
+    # What the two kinds of loader fill in
 
     def _target_device(self) -> Any:
         raise NotImplementedError
@@ -68,55 +53,96 @@ class Loader(Facade):
         return -1
 
     def _synchronize(self) -> None:
-        """Before a new pass."""
+        """Before a pass."""
 
-    # The loop.
+    def _whole_length(self) -> int:
+        return len(self.base_dataloader)
+
+    # The loop
 
     def __iter__(self) -> Iterator[Any]:
-        progress, source = self._progress, self._source
-        first_step = self._first_step if self._first_step is not None else self.skip_batches or None
-        if progress.take_empty_rest(first_step):
+        core = self.patch_core
+        tracker = core.tracker
+        core.finish_load()
+        plan = core.rules.plan(self._skip_to(), core.layout, core.source.continues_after_break)
+        if plan is None:
             return
-        plan = progress.plan(first_step, self._layout, source.continues)
-        previous = progress.latest
-        goes_on = source.continues and previous is not None and not previous.finished
-        feed = self._feed(previous.feed.lookahead if previous and goes_on else Lookahead(), plan)
-        if plan.saved is None:
-            self._synchronize()
-        source.set_epoch(progress.iteration, asked=False)
-        epoch = Epoch(progress.iteration, source, feed, plan)
-        progress.open.append(epoch)
-        self.begin()
+        current = self._open_pass(plan)
+        feed = current.feed
         try:
-            epoch.start()
-            device, non_blocking = self._target_device(), self._non_blocking
-            while not epoch.finished:
-                step = epoch.rerun_step() if epoch.step < epoch.rerun_until else feed.step()
+            current.start(core.spread.common_seed())
+            device = self._target_device()
+            while not current.finished:
+                step = current.rerun_step() if current.step < current.rerun_until else feed.step()
                 if step is None:
-                    epoch.finished = epoch.step > 0
-                    progress.advance(epoch)
+                    current.finished = current.step > 0
+                    tracker.advance(current)
                     break
-                batch, keep, last, remainder = step
+                batch, keep, is_last, remainder = step
+                current.keep = keep
+                current.finished = is_last
+                current.step += 1
                 if device is not None:
-                    batch = to_device(batch, device, non_blocking)
-                epoch.step, epoch.keep, epoch.finished = epoch.step + 1, keep, last
-                if progress.latest is not epoch:
-                    progress.advance(epoch)
-                if last:
-                    self.end_of_dataloader, epoch.last_rows = True, guess_rows(batch)
-                    self.remainder = self.remainder if remainder is None else remainder
+                    batch = to_device(batch, device, self._non_blocking)
+                if tracker.latest is not current:
+                    tracker.advance(current)
+                if current.finished:
+                    self._note_last_batch(current, batch, remainder)
                 yield batch
+                if current not in tracker.open and current.trained_step is not None:
+                    core.go_on_after_load(current)
+            current.exhausted = True
+            core.spread.compare_orders(current)  # also here, for a rank that was alone at its first step
         finally:
-            if epoch.finished or not source.continues:
-                feed.lookahead.close()
-            progress.close(epoch)
-            if progress.open and progress.latest is progress.open[-1]:
-                self.end_of_dataloader = progress.latest.finished
-            self.end()
+            self._close_pass(current)
+
+    def _skip_to(self) -> int | None:
+        """None for plain iteration."""
+        if self._first_step is not None:
+            return self._first_step
+        return self.skip_batches or None
+
+    def _open_pass(self, plan: Plan) -> Pass:
+        core = self.patch_core
+        source = core.source
+        previous = core.tracker.latest
+        lookahead = Lookahead()
+        if source.continues_after_break and previous is not None and not previous.finished:
+            lookahead = previous.feed.lookahead
+        feed = core.spread.feed(source, lookahead, plan, self._drop_last)
+        # Every rank has to take part, whether it resumes or not. One that does keeps the draws that it has loaded.
+        with rng.Rerun(rng.capture()).active() if plan.resume else nullcontext():
+            self._synchronize()
+        source.set_epoch(core.tracker.iteration, asked=False)
+        current = Pass(core.tracker.iteration, source, feed, plan)
+        current.on_first_training = core.spread.compare_orders
+        core.rules.open(current, source.is_steered_by_script)
+        self.begin()
+        return current
+
+    def _note_last_batch(self, current: Pass, batch: Any, remainder: int | None) -> None:
+        self.end_of_dataloader = True
+        current.last_rows = guess_rows(batch)
+        if remainder is not None:
+            self.remainder = remainder
+
+    def _close_pass(self, left: Pass) -> None:
+        core = self.patch_core
+        if left.finished or not core.source.continues_after_break:
+            left.feed.lookahead.close()
+        left.feed.close()
+        core.rules.close(left)
+        tracker = core.tracker
+        if tracker.open and tracker.latest is tracker.open[-1]:
+            self.end_of_dataloader = tracker.open[-1].finished
+        self.end()
+
+    # Stock's interface
 
     def begin(self) -> None:
-        self.end_of_dataloader, self.remainder = False, self._expected_remainder()
-        self.gradient_state._add_dataloader(self)
+        self.end_of_dataloader = False
+        self.remainder = self._expected_remainder()
+        self.gradient_state._add_dataloader(self)  # noqa: SLF001  Accelerate's, as in its own loaders.
 
     def end(self) -> None:
         # A script may have reset Accelerate's state, or be exiting, by the time an abandoned loop is collected.
@@ -130,77 +156,52 @@ class Loader(Facade):
                 state.active_dataloader = remaining[-1]
 
     def set_epoch(self, epoch: int) -> None:
-        self._progress.iteration = epoch
-        if not self._source.continues:
-            self._progress.forget_look()
-        self._source.set_epoch(epoch)
+        core = self.patch_core
+        core.tracker.iteration = epoch
+        if not core.source.continues_after_break:
+            core.rules.on_set_epoch()
+        core.source.set_epoch(epoch)
 
     @property
     def iteration(self) -> int:
-        return self._progress.iteration
+        return self.patch_core.tracker.iteration
 
     @iteration.setter
     def iteration(self, epoch: int) -> None:
-        self._progress.iteration = epoch
-
-    def _whole_length(self) -> int:
-        return len(self.base_dataloader)
+        self.patch_core.tracker.iteration = epoch
 
     def __len__(self) -> int:
-        whole, loaded = self._whole_length(), self._progress.loaded
-        if self._first_step and loaded and loaded.samples and loaded.is_resized(layout := self._layout):
-            per_step = samples_per_step(layout)
-            return max(whole - (loaded.samples // per_step if per_step else self._first_step), 0)
-        return max(whole - (self._first_step or 0), 0)
+        whole = self._whole_length()
+        if not self._first_step:
+            return whole
+        return max(whole - self._steps_skipped, 0)
 
     def __bool__(self) -> bool:
         return not hasattr(self.base_dataloader, "__len__") or len(self) > 0
 
-    def _real_rows(self) -> RealRows:
-        epoch = self._progress.latest
-        assert epoch is not None
-        if epoch.last_rows is None:
-            return RealRows(epoch.keep)
-        layout = self._layout
-        usual = (samples_per_step(layout) or 0) // layout["world"]
-        return RealRows(epoch.keep, (usual, epoch.last_rows) if epoch.last_rows < usual else None)
-
-    # The position.
-
-    @property
-    def _layout(self) -> dict[str, Any]:
-        layout, spread = self._source.layout(), self._spread()
-        by_rank = spread["mode"] == "sharded by the data" and not isinstance(self._source, NativeSource)
-        return layout | spread | ({"elastic": False} if by_rank else {})
-
-    def _mark(self) -> Callable[[], Position]:
-        """The position as of now, worked out only when the result is called."""
-        progress = self._progress
-        if progress.latest is None and (loaded := progress.loaded) is not None:
-            return lambda: loaded
-        epoch = progress.resumable_pass(self._source.continues, self.gradient_state.in_dataloader and not progress.open)
-        if epoch is None:
-            fresh = Position(progress.iteration, layout=self._layout, carry=self._source.carry())
-            return lambda: fresh
-        fields = epoch.mark()
-        return lambda: Position(**fields(), layout=self._layout, carry=self._source.carry())
-
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the last batch handed out. `torch.load(weights_only=True)` can read it back."""
-        return self._mark()().to_dict()
+        return stored.to_dict(self.patch_core.position())
 
     @property
     def dl_state_dict(self) -> dict[str, Any]:
         return self.state_dict()
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iteration continue at a position from `state_dict`."""
+        begin_resume()
+        self.patch_core.load_state_dict(state_dict, continues=True)
+
     def __getattr__(self, name: str) -> Any:
-        found, source = super().__getattr__(name), vars(self).get("_source")
-        if not (isinstance(source, NativeSource) and name in source.adapter.state_methods):
+        found = super().__getattr__(name)
+        core = vars(self).get("patch_core")
+        if name not in getattr(getattr(core, "source", None), "state_methods", ()):
             return found
 
         @wraps(found)
         def warning(*args: Any, **kwargs: Any) -> Any:
-            if (latest := self._progress.latest) is not None and latest.feed.lookahead.items:
+            latest = self.patch_core.tracker.latest
+            if latest is not None and latest.feed.lookahead.items:
                 warn_once(
                     f"The prepared loader has read ahead, so {name}() is off by those batches. Use "
                     "accelerator.save_state, or the prepared loader's state_dict() and load_state_dict()."
@@ -209,46 +210,30 @@ class Loader(Facade):
 
         return warning
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration continue at a position from `state_dict`."""
-        own_format = isinstance(state_dict, Mapping) and FORMAT_KEY in state_dict
-        if not own_format and isinstance(self._source, NativeSource):
-            self._source.load_own(state_dict)
-        else:
-            self._adopt(self._read_state(state_dict), continues=True)
 
-    def _read_state(self, state: Mapping[str, Any]) -> Position:
-        if isinstance(state, Mapping) and FORMAT_KEY in state:
-            return self._fit(Position.from_dict(state))
-        if isinstance(state, Mapping) and stock.is_stock_state(state):
-            return stock.position_of(state, self.iteration, self._spread())
-        found = f"a dict with the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
-        raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
+def read_from(loader: Loader, base: Any, sharding: Sharding) -> None:
+    """Give `loader` its data: a `DataLoader`, or the adapter of another library's loader."""
+    if isinstance(base, LoaderAdapter):
+        loader.base_dataloader = base.loader
+    else:
+        if loader.use_stateful_dataloader:
+            base = as_torchdata(base)
+        loader.base_dataloader = base
+    # A source notes which objects the script holds too, and an earlier source would count as such a holder.
+    vars(loader.patch_core).pop("source", None)
+    loader.patch_core.source = source_for(base, sharding)
 
-    def _fit(self, position: Position) -> Position:
-        fitted = position.fitted(layout := self._layout)
-        position.check_length(layout["length"], self._lengths_around(position.epoch))
-        return fitted
 
-    def _lengths_around(self, epoch: int) -> Iterator[Any]:
-        """The dataset's length as `set_epoch` may make it for `epoch` or the one before."""
-        for each in (epoch, max(epoch - 1, 0)):
-            self._source.set_epoch(each)
-            length = self._layout["length"]
-            self._source.set_epoch(self.iteration)
-            yield length
-
-    def _adopt(self, position: Position, continues: bool) -> None:
-        if position.carry is not None:
-            self._source.inherit(position.carry, exact=not position.differences(self._layout))
-        self._progress.load(position, continues)
-
-    def _relabel(self, step: int) -> None:
-        """Count the loaded position as `step`, for a caller that numbers steps differently."""
-        assert self._progress.loaded is not None
-        self._progress.loaded = replace(self._progress.loaded, step=step)
-
-    def _starting_at(self, step: int) -> "Loader":
-        view = object.__new__(type(self))
-        vars(view).update(vars(self), _first_step=step, skip_batches=step, end_of_dataloader=False, remainder=-1)
-        return view
+def starting_at(loader: Loader, asked: int) -> Loader:
+    """A loader whose passes begin at step `asked`, and which shares all else with `loader`."""
+    core = loader.patch_core
+    rules = core.rules
+    if core.source.jumps:  # As on stock, two skips over map-style data add up.
+        asked += vars(loader).get("_first_step", 0)
+    step = rules.step_to_skip_to(asked)
+    if rules.check is not None:
+        rules.check.skip_line = script_line()
+    view = object.__new__(type(loader))
+    vars(view).update(vars(loader), _first_step=step, skip_batches=step, end_of_dataloader=False, remainder=-1)
+    vars(view).update(_steps_skipped=core.tracker.steps_skipped(step, core.layout))
+    return view

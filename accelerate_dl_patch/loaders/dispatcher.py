@@ -1,4 +1,7 @@
-"""The loader in which rank 0 reads for all."""
+"""The loader in which rank 0 reads for all.
+
+The loop is in `base.py` and the sending in `ranks/dispatch.py`. This class only has stock's arguments and attributes.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +11,11 @@ from accelerate.state import PartialState
 from accelerate.utils import slice_tensors
 from torch.utils.data import DataLoader
 
-from ..errors import RankError
-from ..ranks.channel import Channel, process_count
-from ..ranks.dispatch import Receiver, Sender
-from ..ranks.feed import Feed
-from ..ranks.lookahead import Lookahead
-from ..ranks.regroup import Regrouper
-from ..sources.libraries import LoaderAdapter
-from ..sources.workers import pinner
-from .base import Loader
-from .epoch import Plan
+from ..sources.adapted import LoaderAdapter
+from ..sources.contract import Sharding
+from . import new_options
+from .base import Loader, read_from
+from .spread import RankZeroReads
 
 StockDispatcher: Any = data_loader.DataLoaderDispatcher
 
@@ -47,47 +45,40 @@ class DataLoaderDispatcher(Loader, StockDispatcher):
         **kwargs: Any,
     ) -> None:
         self.state = PartialState()
-        self.split_batches, self.slice_fn = split_batches, slice_fn or slice_tensors
-        self.torch_device_mesh, self._replicas = torch_device_mesh, replicas_in(torch_device_mesh)
+        self.torch_device_mesh = torch_device_mesh
         names = getattr(torch_device_mesh, "mesh_dim_names", None) or ()
         for name in ("tp", "dp", "fsdp"):
             setattr(self, f"submesh_{name}", torch_device_mesh[name] if name in names and "tp" in names else None)
-        base = dataset if isinstance(dataset, LoaderAdapter) else DataLoader(dataset, **kwargs)
-        self._set_up(base, use_stateful_dataloader, skip_batches, _drop_last, _non_blocking, iteration)
+        replicas = replicas_in(torch_device_mesh)
+        self._spread = RankZeroReads(self.state.num_processes, self.state.process_index, replicas, split_batches, None)
+        self.slice_fn = slice_fn or slice_tensors
+        self._set_up(self._spread, use_stateful_dataloader, skip_batches, _drop_last, _non_blocking, iteration)
+        kwargs = new_options.for_dataloader(StockDispatcher, kwargs)
+        read_from(self, dataset if isinstance(dataset, LoaderAdapter) else DataLoader(dataset, **kwargs), Sharding())
 
     @property
-    def _ranks(self) -> int:
-        return self.state.num_processes // self._replicas
+    def split_batches(self) -> bool:
+        return self._spread.split_batches
+
+    @split_batches.setter
+    def split_batches(self, value: bool) -> None:
+        self._spread.split_batches = value
+
+    @property
+    def slice_fn(self) -> Callable[..., Any]:
+        return self._spread.slice_fn or slice_tensors
+
+    @slice_fn.setter
+    def slice_fn(self, function: Callable[..., Any]) -> None:
+        self._spread.slice_fn = None if function is slice_tensors else function
 
     def _target_device(self) -> Any:
         return self.state.device
 
-    def _feed(self, lookahead: Lookahead, plan: Plan) -> Feed:
-        if self.state.num_processes != process_count():
-            raise RankError(
-                "Dispatching batches needs torch.distributed, which this backend has not set up. "
-                "Pass dispatch_batches=False, or split the stream with accelerate_dl_patch.shard()."
-            )
-        channel = Channel.meet("enter the loop over the data") if process_count() > 1 else None
-        if channel is not None and channel.rank > 0:
-            return Receiver(lookahead, channel, pinner(self.base_dataloader))
-        regrouper = Regrouper(
-            self._ranks, self.split_batches, None if self.slice_fn is slice_tensors else self.slice_fn
-        )
-        per_step = 1 if self.split_batches else self._ranks
-        return Sender(lookahead, channel, self._replicas, per_step, self._drop_last, regrouper)
-
-    def _spread(self) -> dict[str, Any]:
-        rank = self.state.process_index
-        return {"mode": "dispatched", "world": self._ranks, "rank": rank, "split_batches": self.split_batches}
-
     def _whole_length(self) -> int:
-        batches, per_step = len(self.base_dataloader), 1 if self.split_batches else self._ranks
-        return batches // per_step if self._drop_last else -(-batches // per_step)
+        steps, rest = divmod(len(self.base_dataloader), self._spread.per_step)
+        return steps + 1 if rest and not self._drop_last else steps
 
     @property
     def total_batch_size(self) -> int:
-        size = self._layout["batch_size"]
-        if size is None:
-            return super().total_batch_size
-        return size if self.split_batches else size * self._ranks
+        return self.patch_core.layout.samples_per_step or super().total_batch_size

@@ -1,4 +1,7 @@
-"""Looking like the `DataLoader` inside, and like the stock class, to scripts and libraries that check."""
+"""Looking like the `DataLoader` inside, and like the stock class, to scripts and libraries that check.
+
+Accelerate's own loaders fake their `__class__` and pass unknown attributes on, and scripts have come to rely on that.
+"""
 
 from typing import Any
 

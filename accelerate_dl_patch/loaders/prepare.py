@@ -1,4 +1,9 @@
-"""`prepare_data_loader`: stock decides how to shard what it understands, and is kept from harming the rest."""
+"""`prepare_data_loader`: stock decides how to shard what it understands, and is kept from harming the rest.
+
+Calling stock's own function keeps each Accelerate version's order of samples. It builds the patch's loader classes,
+since those have taken the place of its own. Data that is split by rank already, and other libraries' loaders, would be
+split again or rebuilt by it, and so go around it.
+"""
 
 import functools
 import inspect
@@ -10,16 +15,24 @@ from accelerate.state import PartialState
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..messages import inform, warn_once
-from ..sources.dealer import OneByOne
-from ..sources.libraries import LoaderAdapter, adapter_for, holds_sharded_dataset
-from ..sources.libraries.adapter import derives_from
-from ..sources.libraries.webdataset import is_split_mix
-from .base import Loader
+from ..sources.adapted import LoaderAdapter, adapter_for, holds_sharded_dataset
+from ..sources.adapted.adapter import derives_from
+from ..sources.adapted.webdataset import is_split_mix
+from ..sources.contract import Sharding
+from ..sources.indexed.dealer import OneByOne
+from . import new_options
+from .base import Loader, read_from
 from .dispatcher import DataLoaderDispatcher, replicas_in
 from .shard import DataLoaderShard, StatefulDataLoaderShard
 from .sharding import is_declared_sharded, settings_of, sharded_by
+from .spread import EachReads
 
 _BEHAVIOUR = ("__iter__", "__len__", "_get_iterator")
+_KNOWN_OPTIONS = (
+    *("device", "num_processes", "process_index", "split_batches", "put_on_device", "rng_types", "dispatch_batches"),
+    *("even_batches", "slice_fn_for_dispatch", "use_seedable_sampler", "data_seed", "non_blocking"),
+    *("use_stateful_dataloader", "torch_device_mesh"),
+)
 
 
 def is_foreign_loader(thing: Any) -> bool:
@@ -41,16 +54,21 @@ def patched_prepare(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Preparation:
     def __init__(self, stock: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._stock, self._loader, self._options = stock, options.pop("dataloader"), options
-        state, mesh = PartialState(), options.get("torch_device_mesh")
+        self._stock = stock
+        self._loader = options.pop("dataloader")
+        self._options = options  # the rest of stock's arguments, which differ from version to version
+        state = PartialState()
+        replicas = replicas_in(options.get("torch_device_mesh"))
         index = state.process_index if options["process_index"] is None else options["process_index"]
         count = state.num_processes if options["num_processes"] is None else options["num_processes"]
-        self._place = index // replicas_in(mesh), max(count // replicas_in(mesh), 1)
+        self._rank = index // replicas
+        self._world = max(count // replicas, 1)
 
     def run(self) -> Any:
         loader = self._loader
         if isinstance(loader, DataLoaderShard) and is_declared_sharded(loader):  # from `shard()`
-            loader.device, loader._talks = self._device(), self._options["even_batches"]
+            loader.device = self._device()
+            loader.patch_core.spread = EachReads(talks=self._options["even_batches"])
             return loader
         adapter = adapter_for(loader)
         if adapter is not None:
@@ -64,73 +82,96 @@ class _Preparation:
     def _device(self) -> Any:
         return self._options["device"] if self._options["put_on_device"] else None
 
+    def _spread(self) -> EachReads:
+        return EachReads(talks=self._options["even_batches"] and self._world > 1)
+
     def _announce(self, cause: str) -> None:
-        if self._place[1] > 1:
+        if self._world > 1:
             inform(f"The data is already split by rank ({cause}), so it is neither sharded nor dispatched again.")
 
     def _as_it_is(self, adapter: LoaderAdapter) -> Loader:
-        options, loader = self._options, self._loader
+        options = self._options
+        loader = self._loader
+        new_options.warn_if_used(self._stock, options, _KNOWN_OPTIONS)
         shared = {
             "use_stateful_dataloader": options.get("use_stateful_dataloader", False),
             "_drop_last": bool(getattr(loader, "drop_last", False)),
             "_non_blocking": options.get("non_blocking", False),
             "torch_device_mesh": options.get("torch_device_mesh"),
         }
-        sharded = is_declared_sharded(loader) or adapter.is_sharded()
-        if self._place[1] > 1 and (sharded is False or (sharded is None and options["dispatch_batches"])):
+        is_sharded = is_declared_sharded(loader) or adapter.is_sharded()
+        dispatches = options["dispatch_batches"] if is_sharded is None else not is_sharded
+        if self._world > 1 and dispatches:
             slice_fn = options.get("slice_fn_for_dispatch")
             return DataLoaderDispatcher(adapter, options["split_batches"], slice_fn=slice_fn, **shared)
         self._announce(type(loader).__name__)
-        prepared = DataLoaderShard(adapter, self._device(), **shared)
-        prepared._own_shard, prepared._talks = self._place, options["even_batches"] and self._place[1] > 1
+        sharding = Sharding(own_part=(self._rank, self._world))
+        prepared = DataLoaderShard(adapter, self._device(), _sharding=sharding, **shared)
+        prepared.patch_core.spread = self._spread()
         return prepared
 
     def _rebuilt(self) -> Any:
-        loader, options = self._loader, dict(self._options)
+        loader = self._loader
         if dropped := _overrides(loader):
             warn_once(
                 f"accelerator.prepare rebuilds a {type(loader).__name__} as a plain DataLoader, without its own "
                 f"{', '.join(dropped)}. To keep them, split the data by rank yourself and prepare "
                 "accelerate_dl_patch.already_sharded(loader), or register a LoaderAdapter."
             )
-        split, on_many = sharded_by(loader), self._place[1] > 1
-        if split is None and on_many and is_split_mix(loader.dataset):
-            split = "split_by_node", None
-        if split is not None:
-            self._announce(split[0])
-            if split[1] not in (None, self._place[1]):
-                warn_once(
-                    f"{split[0]} splits the data {split[1]} ways, but there are {self._place[1]} data-parallel ranks."
-                )
+        options = dict(self._options)
+        is_split = self._is_split_already()
+        if is_split:
             options.update(num_processes=1, process_index=0, dispatch_batches=False, split_batches=False)
-            options.update({"torch_device_mesh": None} if "torch_device_mesh" in options else {})
-        elif on_many and isinstance(loader.dataset, IterableDataset) and holds_sharded_dataset(loader.dataset):
-            warn_once(
-                f"This {type(loader.dataset).__name__} holds a dataset that gives each rank only its own "
-                "part. If it iterates over that, splitting it again loses samples or hangs: prepare "
-                "accelerate_dl_patch.already_sharded(loader)."
-            )
+            if "torch_device_mesh" in options:
+                options["torch_device_mesh"] = None
         stand_in = _with_batch_sampler(loader)
         result = self._stock(stand_in, **options)
         prepared = vars(result).get("_loader", result)  # XLA wraps it
-        if not isinstance(prepared, Loader):
-            return result
+        if isinstance(prepared, Loader):
+            self._finish(prepared, stand_in, is_split)
+        return result
 
+    def _is_split_already(self) -> bool:
+        dataset = self._loader.dataset
+        split = sharded_by(self._loader)
+        if split is None and self._world > 1 and is_split_mix(dataset):
+            split = "split_by_node", None
+        if split is not None:
+            cause, ranks = split
+            self._announce(cause)
+            if ranks not in (None, self._world):
+                warn_once(f"{cause} splits the data {ranks} ways, but there are {self._world} data-parallel ranks.")
+        elif self._world > 1 and isinstance(dataset, IterableDataset) and holds_sharded_dataset(dataset):
+            warn_once(
+                f"This {type(dataset).__name__} holds a dataset that gives each rank only its own "
+                "part. If it iterates over that, splitting it again loses samples or hangs: prepare "
+                "accelerate_dl_patch.already_sharded(loader)."
+            )
+        return split is not None
+
+    def _finish(self, prepared: Loader, stand_in: DataLoader, is_split: bool) -> None:
+        """Tell the loader what stock has done to it since its constructor ran, and what stock does not pass on."""
+        loader = self._loader
         base = prepared.base_dataloader
         if stand_in is not loader and isinstance(loader.sampler, BatchSampler):
             base = DataLoader(base.dataset, loader.batch_size, sampler=base.batch_sampler, **settings_of(base))
         if derives_from(loader, "torchdata", "StatefulDataLoader"):
             prepared.use_stateful_dataloader = True
             vars(base)["snapshot_every_n_steps"] = loader.snapshot_every_n_steps
-        prepared._drop_last = prepared._drop_last or loader.drop_last  # Old versions do not pass it on.
-        prepared._read_from(base)  # Stock has swapped samplers since the constructor ran.
+        if loader.drop_last:
+            vars(prepared)["_drop_last"] = True  # Old versions do not pass it on.
+        is_by_file = base.dataset is not loader.dataset and not isinstance(base.dataset, IterableDatasetShard)
+        sharding = Sharding(
+            own_part=(self._rank, self._world) if (is_split or is_by_file) and self._world > 1 else None,
+            whole=loader.dataset if is_by_file else None,
+            is_declared=is_declared_sharded(loader),
+            may_dispatch=self._options["dispatch_batches"] is not False and self._options["put_on_device"],
+        )
+        read_from(prepared, base, sharding)
         if isinstance(prepared, DataLoaderShard):
-            by_file = base.dataset is not loader.dataset and not isinstance(base.dataset, IterableDatasetShard)
-            prepared._own_shard = self._place if (split or by_file) and self._place[1] > 1 else None
-            prepared._talks = options["even_batches"] and self._place[1] > 1
+            prepared.patch_core.spread = self._spread()
             if prepared.use_stateful_dataloader and type(prepared) is DataLoaderShard:
-                object.__dict__["__class__"].__set__(prepared, StatefulDataLoaderShard)
-        return result
+                object.__dict__["__class__"].__set__(prepared, StatefulDataLoaderShard)  # past the facade's property
 
 
 def _overrides(loader: Any) -> list[str]:

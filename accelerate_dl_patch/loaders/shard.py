@@ -1,4 +1,7 @@
-"""The loader in which every rank reads for itself."""
+"""The loader in which every rank reads for itself.
+
+The loop is in `base.py`. This class adds stock's arguments and attributes, and its ways of counting batches.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -7,30 +10,20 @@ from accelerate import data_loader
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import DataLoader
 
-from ..ranks.balance import Balancer
-from ..ranks.channel import Channel, process_count
-from ..ranks.feed import Feed
-from ..ranks.lookahead import Lookahead
-from ..sources.dealer import Samplers
-from ..sources.indexed import IndexedSource
-from ..sources.libraries import LoaderAdapter
-from ..sources.stream import StreamSource
-from .base import Loader
-from .epoch import Plan
+from ..checkpoint.layout import INDEXED
+from ..sources.adapted import LoaderAdapter
+from ..sources.contract import Sharding
+from . import new_options
+from .base import Loader, read_from
+from .spread import EachReads, Spread
 
 StockShard: Any = data_loader.DataLoaderShard
-
-
-def _seed_of_rank_zero(seed: int) -> int:
-    return Channel.meet("enter the loop over the data").exchange(seed)[0]
 
 
 class DataLoaderShard(Loader, StockShard):
     """Replaces `accelerate.data_loader.DataLoaderShard`, and takes the same arguments."""
 
     _stock = StockShard
-    _own_shard: tuple[int, int] | None = None  # (index, count), if the data and not Accelerate does the splitting
-    _talks = False  # whether it may use collectives
 
     def __init__(
         self,
@@ -46,10 +39,15 @@ class DataLoaderShard(Loader, StockShard):
         iteration: int = 0,
         **kwargs: Any,
     ) -> None:
-        self.device, self.rng_types, self.synchronized_generator = device, rng_types, synchronized_generator
+        self.device = device
+        self.rng_types = rng_types
+        self.synchronized_generator = synchronized_generator
         self.torch_device_mesh = torch_device_mesh
-        base = dataset if isinstance(dataset, LoaderAdapter) else DataLoader(dataset, **kwargs)
-        self._set_up(base, use_stateful_dataloader, skip_batches, _drop_last, _non_blocking, iteration)
+        self._set_up(EachReads(), use_stateful_dataloader, skip_batches, _drop_last, _non_blocking, iteration)
+        # `shard()` promises never to ask a stream for its length, so it has to say so this early.
+        sharding = kwargs.pop("_sharding", Sharding())
+        kwargs = new_options.for_dataloader(StockShard, kwargs)
+        read_from(self, dataset if isinstance(dataset, LoaderAdapter) else DataLoader(dataset, **kwargs), sharding)
 
     def _target_device(self) -> Any:
         return self.device
@@ -58,61 +56,33 @@ class DataLoaderShard(Loader, StockShard):
         if self.rng_types is not None:
             synchronize_rng_states(self.rng_types, self.synchronized_generator)
 
-    def _counts_are_equal(self) -> bool:
-        if self._own_shard is None:
-            return True
-        samplers = Samplers(self.base_dataloader) if isinstance(self._source, IndexedSource) else None
-        return samplers is not None and samplers.distributed
-
-    def _feed(self, lookahead: Lookahead, plan: Plan) -> Feed:
-        source = self._source
-        if not self._talks or process_count() == 1:
-            return Feed(lookahead)
-        if isinstance(source, StreamSource):
-            source.common_seed = _seed_of_rank_zero
-        if not self._counts_are_equal():
-            assert self._own_shard is not None
-            # Reading further ahead hides the wait, but without workers it would reorder the random draws.
-            depth = 2 if self._drop_last and getattr(self, "num_workers", None) else 1
-            length = (
-                self._whole_length() if plan.advance and not plan.seek and isinstance(source, IndexedSource) else None
-            )
-            channel = Channel.meet("enter the loop over the data")
-            return Balancer(lookahead, channel, self._own_shard[0], self._drop_last, depth, length)
-        if not isinstance(source, StreamSource):
-            return Feed(lookahead)
-        replays = plan.advance or (plan.seek and not source.seekable)
-        return Feed(lookahead, Channel.meet("enter the loop over the data") if replays else None)
-
-    def _spread(self) -> dict[str, Any]:
-        index, count, split = *(self._own_shard or (0, 1)), False
-        mode = "sharded by the data" if self._own_shard else "sharded by Accelerate"
-        if isinstance(self._source, IndexedSource):
-            samplers = Samplers(self.base_dataloader)
-            if samplers.distributed or self._own_shard is None:
-                share, split = samplers.share(), getattr(samplers.shard, "split_batches", False)
-                index, count, mode = share.index, share.count, "sharded by Accelerate"
-        elif isinstance(self._source, StreamSource) and (stride := self._source.stride) is not None:
-            index, count, split = stride.process_index, stride.num_processes, stride.split_batches
-        return {"mode": mode, "world": count, "rank": index, "split_batches": split}
+    def _epoch_samples(self) -> int | None:
+        with suppress(TypeError, AttributeError, NotImplementedError):
+            return self.patch_core.source.epoch_samples()
+        return None
 
     def _expected_remainder(self) -> int:
-        with suppress(TypeError, AttributeError, NotImplementedError):
-            if not self._drop_last and isinstance(self._source, IndexedSource):
-                samplers = Samplers(self.base_dataloader)
-                # The sampler, not the dataset, says how many samples an epoch has.
-                counted = samplers.own.sampler if samplers.flat and not samplers.distributed else self.dataset
-                return len(counted) % self.total_batch_size
-            if not self._drop_last and self._measures and self._own_shard is None:
-                return len(getattr(self._source, "dataset", self.dataset)) % self.total_batch_size
+        samples = None if self._drop_last else self._epoch_samples()
+        with suppress(TypeError, AttributeError):
+            return -1 if samples is None else samples % self.total_batch_size
         return -1
+
+    def _whole_length(self) -> int:
+        batches = len(self.base_dataloader)
+        shard: Any = getattr(self.base_dataloader, "batch_sampler", None)
+        if getattr(shard, "split_batches", False) and not (shard.even_batches or shard.drop_last):
+            # Stock counts the last batch also on a rank whose part of it is empty.
+            layout = self.patch_core.layout
+            in_last = self._expected_remainder()
+            if layout.kind == INDEXED and 0 < in_last <= layout.rank * (layout.batch_size or 0):
+                return batches - 1
+        return batches
 
     @property
     def total_batch_size(self) -> int:
-        layout = self._layout
-        if layout["batch_size"] is None or not self._source.knows_padding:
-            return super().total_batch_size
-        return layout["batch_size"] * layout["world"]
+        core = self.patch_core
+        per_step = core.layout.samples_per_step if core.source.knows_padding else None
+        return per_step or super().total_batch_size
 
 
 class StatefulDataLoaderShard(DataLoaderShard):
@@ -121,5 +91,5 @@ class StatefulDataLoaderShard(DataLoaderShard):
     Its `state_dict()` describes exactly the batches handed out, however far it has read ahead.
     """
 
-    def _set_up(self, base: Any, stateful: bool, *args: Any) -> None:
-        super()._set_up(base, True, *args)
+    def _set_up(self, spread: Spread, stateful: bool, *args: Any) -> None:
+        super()._set_up(spread, True, *args)

@@ -1,11 +1,18 @@
-"""Data that is split by rank before it reaches Accelerate: recognising it, declaring it, and making it."""
+"""Data that is split by rank before it reaches Accelerate: recognising it, declaring it, and making it.
 
+Stock would split such data a second time, and so lose all but a part of it.
+"""
+
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..sources import datapipes, epochs, hf_streams
+from ..sources import epochs
+from ..sources.contract import Sharding
+from ..sources.stream.datasets.streams import is_hf_stream
+from ..sources.stream.kinds import own_split
 from .base import Loader
 from .shard import StatefulDataLoaderShard
 
@@ -41,11 +48,9 @@ def sharded_by(loader: DataLoader) -> tuple[str, int | None] | None:
     for sampler in epochs.samplers_of(loader):
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             return type(sampler).__name__, sampler.num_replicas
-    if isinstance(loader.dataset, IterableDataset) and (nodes := hf_streams.node_count(loader.dataset)) > 1:
-        return "split_dataset_by_node", nodes
-    if is_declared_sharded(loader):
-        return "already_sharded", None
-    return ("sharding_filter", None) if datapipes.shards_itself(loader.dataset) else None
+    if isinstance(loader.dataset, IterableDataset) and (split := own_split(loader.dataset)):
+        return split
+    return ("already_sharded", None) if is_declared_sharded(loader) else None
 
 
 def settings_of(loader: DataLoader) -> dict[str, Any]:
@@ -73,18 +78,19 @@ def shard(loader: DataLoader, rank: int, world_size: int) -> StatefulDataLoaderS
     if found := sharded_by(loader):
         raise ValueError(f"This loader is split by rank already ({found[0]}); splitting it again would lose samples.")
     dataset: Any = loader.dataset
-    by_file = world_size > 1 and hf_streams.is_hf_stream(dataset) and dataset.n_shards >= world_size
-    if by_file:
+    sharding = Sharding(may_dispatch=False, measures=False)
+    if world_size > 1 and is_hf_stream(dataset) and dataset.n_shards >= world_size:
+        sharding = replace(sharding, own_part=(rank, world_size), whole=dataset)
         dataset = dataset.shard(num_shards=world_size, index=rank)
     elif world_size > 1:
         dataset = IterableDatasetShard(dataset, loader.batch_size or 1, loader.drop_last, world_size, rank)
-    batching: dict[str, Any] = {
-        "batch_size": loader.batch_size,
-        "drop_last": loader.drop_last,
-        "_drop_last": loader.drop_last,
-    }
-    result = StatefulDataLoaderShard(dataset, **batching, **settings_of(loader))
-    result._own_shard, result._measures = (rank, world_size) if by_file else None, False
-    result._read_from(result.base_dataloader)
+    result = StatefulDataLoaderShard(
+        dataset,
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        _drop_last=loader.drop_last,
+        _sharding=sharding,
+        **settings_of(loader),
+    )
     setattr(result, _DECLARED, True)
     return result

@@ -1,27 +1,35 @@
-"""`skip_first_batches`."""
+"""`skip_first_batches`, for the patch's own loaders and for the wrappers around them."""
 
 import functools
+import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .base import Loader
+from . import new_options
+from .base import Loader, starting_at
+
+WrapperSkip = Callable[[Any, int], Any]  # returns None for a wrapper that it does not know
 
 
-def patched_skip(stock: Callable[..., Any]) -> Callable[..., Any]:
+def patched_skip(stock: Callable[..., Any], wrappers: Sequence[WrapperSkip] = ()) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+
     @functools.wraps(stock, assigned=("__name__", "__qualname__", "__module__"))
-    def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
+    def skip_first_batches(dataloader: Any, num_batches: int = 0, *args: Any, **kwargs: Any) -> Any:
         """A loader that starts the current epoch at step `num_batches`, and shares its position with `dataloader`."""
+        given = signature.bind(dataloader, num_batches, *args, **kwargs).arguments
         steps = operator.index(num_batches)
         if steps < 0:
             raise ValueError(f"num_batches is the step to start at, so it cannot be {steps}.")
-        if isinstance(dataloader, Loader):
-            return dataloader._starting_at(steps)
-        inner = getattr(dataloader, "__dict__", {}).get("_loader")
-        if isinstance(inner, Loader):  # XLA's wrapper, which has taken over the synchronisation of generators
-            view = inner._starting_at(steps)
-            view.rng_types = dataloader._rng_types
-            return type(dataloader)(view, getattr(dataloader, "device", None) or dataloader._device)
-        return stock(dataloader, steps)
+        for skip in (_skip_our_own, *wrappers):
+            if (rest := skip(dataloader, steps)) is not None:
+                new_options.warn_if_used(stock, given, known=("dataloader", "num_batches"))
+                return rest
+        return stock(dataloader, steps, *args, **kwargs)
 
     return skip_first_batches
+
+
+def _skip_our_own(loader: Any, steps: int) -> Loader | None:
+    return starting_at(loader, steps) if isinstance(loader, Loader) else None

@@ -1,20 +1,32 @@
-"""`apply`, `revert` and `status`."""
+"""`apply`, `revert` and `status`, and the one record of the originals that have been replaced.
+
+Importing the package must not import Accelerate, so `table.py` is imported only when the patch is applied.
+"""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from ..errors import PatchError
-from ..settings import settings
+from ..messages import warn_once
+from ..settings import OnMismatch, Settings, settings
 from . import versions
 from .imports import AfterImport
 
 if TYPE_CHECKING:
-    from .table import Row
+    from .table import Backend, Row
 
-_installed: dict["Row", tuple[Any, Any]] = {}  # the original and its replacement
+
+class _Swap(NamedTuple):
+    old: Any
+    new: Any
+
+
+_installed: dict["Row", _Swap] = {}
 # Our own references to the originals stay. The rest are many modules that cannot have imported Accelerate.
 _NOT_REBOUND = frozenset({"accelerate_dl_patch", "torch", "numpy", "sympy", "pandas", "pyarrow", "scipy"})
 _waiting: list[AfterImport] = []
@@ -26,52 +38,80 @@ class Status:
 
     applied: bool
     stateful: bool
-    patched: tuple[str, ...]  # Trainer appears once `transformers.trainer` has been imported.
+    patched: tuple[str, ...]  # Trainer and the back ends appear once they have been imported.
     versions: dict[str, str | None]
 
 
-def apply(*, stateful: bool | None = None, timeout: float | None = None) -> None:
+def apply(
+    *,
+    stateful: bool | None = None,
+    timeout: float | None = None,
+    on_mismatch: OnMismatch | None = None,
+    trust_checkpoint: bool | None = None,
+) -> None:
     """Patch Accelerate, and `transformers.Trainer` if and when it is imported. Calling it again only sets options.
 
     Args:
         stateful: Turn `use_stateful_dataloader` on for every loader that is prepared from now on.
         timeout: Seconds to wait for another rank before raising. The default is the process group's timeout.
+        on_mismatch: What a load does if a loader would continue in mid-epoch, but its data no longer fits the
+            position. "raise", the default, raises `CheckpointError`; "restart" starts that epoch again.
+        trust_checkpoint: Make the first `skip_first_batches` after a load go to the position, whatever its count.
 
     Raises:
         PatchError: The installed Accelerate does not fit. Nothing has been changed.
     """
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}.")
+    if on_mismatch not in (None, *get_args(OnMismatch)):
+        raise ValueError(f'on_mismatch is "raise" or "restart", not {on_mismatch!r}.')
     if not _installed:
-        version = import_module("accelerate").__version__
+        _patch_accelerate()
         try:
-            from . import table
-
-            misfits = [reason for row in table.ACCELERATE if (reason := row.misfit())]
-        except (ImportError, AttributeError) as error:
-            misfits = [str(error)]
-        if misfits:
-            oldest, newest = versions.tested_range("accelerate")
-            raise PatchError(f"Cannot patch accelerate {version}: {'; '.join(misfits)}. Install {oldest} to {newest}.")
-        versions.warn_if_untested("accelerate", version)
-        versions.warn_if_untested("torch", import_module("torch").__version__)
-        _install(table.ACCELERATE)
-        try:
-            _waiting.append(AfterImport("transformers.trainer", _patch_trainer))
+            _patch_the_rest_when_imported()
         except BaseException:  # a warning that the user has turned into an error
             revert()
             raise
-    settings.stateful = settings.stateful if stateful is None else stateful
-    settings.timeout = timeout or settings.timeout
+    if stateful is not None:
+        settings.stateful = stateful
+    if timeout is not None:
+        settings.timeout = timeout
+    if on_mismatch is not None:
+        settings.on_mismatch = on_mismatch
+    if trust_checkpoint is not None:
+        settings.trust_checkpoint = trust_checkpoint
+
+
+def _patch_accelerate() -> None:
+    version = import_module("accelerate").__version__
+    try:
+        from . import table
+
+        misfits = table.misfits(table.ACCELERATE)
+    except (ImportError, AttributeError) as error:  # Our own modules import names from Accelerate.
+        misfits = [str(error)]
+    if misfits:
+        oldest, newest = versions.tested_range("accelerate")
+        raise PatchError(f"Cannot patch accelerate {version}: {'; '.join(misfits)}. Install {oldest} to {newest}.")
+    versions.warn_if_untested("accelerate", version)
+    versions.warn_if_untested("torch", import_module("torch").__version__)
+    _install(table.ACCELERATE)
+
+
+def _patch_the_rest_when_imported() -> None:
+    from . import table
+
+    _waiting.append(AfterImport("transformers.trainer", _patch_trainer))
+    for backend in table.BACKENDS:
+        _waiting.append(AfterImport(backend.module, partial(_patch_backend, backend)))
 
 
 def _patch_trainer() -> None:
-    from .. import trainer
-    from ..messages import warn_once
+    from ..trainer import hooks
     from . import table
 
     version = sys.modules["transformers"].__version__
-    misfit = table.TRANSFORMERS[0].misfit() or trainer.misfit(sys.modules["transformers.trainer"].Trainer)
+    misfit = table.TRANSFORMERS[0].misfit() or hooks.misfit(sys.modules["transformers.trainer"].Trainer)
     if misfit:
         oldest, newest = versions.tested_range("transformers")
         warn_once(
@@ -83,38 +123,60 @@ def _patch_trainer() -> None:
         _install(table.TRANSFORMERS)
 
 
+def _patch_backend(backend: "Backend") -> None:
+    from . import table
+
+    misfits = table.misfits(backend.rows)
+    if misfits:
+        warn_once(f"{misfits[0]}, so {backend.otherwise}.")
+    else:
+        _install(backend.rows)
+
+
 def _install(rows: tuple["Row", ...]) -> None:
-    originals = {row: getattr(*row.owner()) for row in rows}
-    pairs = {row: (original, row.replace(original)) for row, original in originals.items()}
-    _rebind(pairs)
-    _installed.update(pairs)
+    swaps = {}
+    for row in rows:
+        original = row.place().get()
+        swaps[row] = _Swap(old=original, new=row.replace(original))
+    _carry_out(swaps)
+    _installed.update(swaps)
 
 
-def _rebind(pairs: dict["Row", tuple[Any, Any]]) -> None:
-    """Replace each first by its second, also in the modules that have imported it by name."""
-    by_identity = {id(old): new for row, (old, new) in pairs.items() if "." not in row.name}
-    for row, (_, new) in pairs.items():
-        setattr(*row.owner(), new)
+def _carry_out(swaps: dict["Row", _Swap]) -> None:
+    """Replace each name where it is defined, and in the modules that have imported it by name."""
+    new_by_identity = {}
+    for row, swap in swaps.items():
+        row.place().set(swap.new)
+        if not row.is_method:
+            new_by_identity[id(swap.old)] = swap.new
+    for names in _globals_of_other_modules():
+        for name, value in list(names.items()):
+            if id(value) in new_by_identity:
+                names[name] = new_by_identity[id(value)]
+
+
+def _globals_of_other_modules() -> Iterator[dict[str, Any]]:
+    # A lazy module loads on any ordinary access, which includes `isinstance` and `vars`.
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and name.partition(".")[0] not in _NOT_REBOUND:
-            names = object.__getattribute__(module, "__dict__")  # Lazy modules load on any ordinary access.
-            names.update(
-                {key: by_identity[id(value)] for key, value in list(names.items()) if id(value) in by_identity}
-            )
+        package = name.partition(".")[0]
+        if issubclass(type(module), ModuleType) and package not in _NOT_REBOUND:
+            yield object.__getattribute__(module, "__dict__")
 
 
 def revert() -> None:
     """Restore every name that `apply()` replaced. Loaders that were prepared in between go on working."""
     while _waiting:
         _waiting.pop().cancel()
-    _rebind({row: (new, old) for row, (old, new) in _installed.items()})
+    _carry_out({row: _Swap(old=swap.new, new=swap.old) for row, swap in _installed.items()})
     _installed.clear()
-    settings.stateful, settings.timeout = False, None
+    vars(settings).update(vars(Settings()))
 
 
 def status() -> Status:
     """What is patched, and on which versions."""
-    patched = tuple(f"{row.module}.{row.name}" for row in _installed)
     return Status(
-        bool(patched), settings.stateful, patched, {name: versions.installed(name) for name in versions.LIBRARIES}
+        applied=bool(_installed),
+        stateful=settings.stateful,
+        patched=tuple(f"{row.module}.{row.name}" for row in _installed),
+        versions={name: versions.installed(name) for name in versions.LIBRARIES},
     )

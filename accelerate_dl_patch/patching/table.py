@@ -1,56 +1,141 @@
-"""The one table of replaced names."""
+"""The one table of replaced names.
+
+Each row also says what the patch relies on in the original. All rows of a group are checked before any is installed,
+so a release that does not fit is never left half patched.
+"""
 
 import inspect
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from .. import trainer
+from ..backends import dcp, deepspeed, ulysses, xla
 from ..loaders.dispatcher import DataLoaderDispatcher
 from ..loaders.prepare import patched_prepare
 from ..loaders.shard import DataLoaderShard
 from ..loaders.skip import patched_skip
+from ..saving import accelerator_state
+from ..trainer.hooks import patched_train
 from . import accelerator
 
 
+class Place(NamedTuple):
+    """Where a name is defined."""
+
+    owner: Any  # a module or a class
+    attribute: str
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.attribute)
+
+    def set(self, value: Any) -> None:
+        setattr(self.owner, self.attribute, value)
+
+
 class Row(NamedTuple):
+    """One replaced name."""
+
     module: str
     name: str  # a global, or `Class.method`
     replace: Callable[[Any], Any]  # from the original to its replacement
     parameters: tuple[str, ...]  # that the original must have
 
-    def owner(self) -> tuple[Any, str]:
-        *classes, attribute = self.name.split(".")
+    @property
+    def is_method(self) -> bool:
+        return "." in self.name
+
+    def place(self) -> Place:
         module = import_module(self.module)
-        return (getattr(module, classes[0]) if classes else module), attribute
+        if not self.is_method:
+            return Place(module, self.name)
+        class_name, method_name = self.name.split(".")
+        return Place(getattr(module, class_name), method_name)
 
     def misfit(self) -> str | None:
-        """Why the original cannot be replaced."""
+        """Why the original cannot be replaced. A parameter that it has gained is no reason."""
         try:
-            original = getattr(*self.owner())
-            found = set(inspect.signature(original.__init__ if inspect.isclass(original) else original).parameters)
-        except (AttributeError, TypeError, ValueError):
+            original = self.place().get()
+            if inspect.isclass(original):
+                original = original.__init__
+            found = inspect.signature(original).parameters
+        except (ImportError, AttributeError, TypeError, ValueError):
             return f"{self.module}.{self.name} is missing"
-        if missing := [name for name in self.parameters if name not in found]:
-            return f"{self.module}.{self.name} has no parameter {missing[0]!r}"
-        if inspect.isclass(original):
-            known = inspect.signature(self.replace(original).__init__).parameters
-            if extra := sorted(found - set(known)):
-                return f"{self.module}.{self.name} has the unknown parameter {extra[0]!r}"
+        for parameter in self.parameters:
+            if parameter not in found:
+                return f"{self.module}.{self.name} has no parameter {parameter!r}"
         return None
 
 
+def misfits(rows: tuple[Row, ...]) -> list[str]:
+    """The reasons why these rows cannot be installed. Empty if they can."""
+    reasons = [row.misfit() for row in rows]
+    return [reason for reason in reasons if reason is not None]
+
+
+def _prepare(stock: Any) -> Any:
+    return xla.placing(patched_prepare(stock))
+
+
+def _skip(stock: Any) -> Any:
+    return patched_skip(stock, wrappers=(xla.skip, ulysses.skip))
+
+
+def _save_state(stock: Any) -> Any:
+    return accelerator.warning_of_back_ends(accelerator_state.patched_save_state(stock))
+
+
 _PREPARE = ("dataloader", "device", "num_processes", "process_index", "split_batches", "put_on_device")
-_LOADERS, _ACCELERATOR = "accelerate.data_loader", "accelerate.accelerator"
+_LOADERS = "accelerate.data_loader"
+_ACCELERATOR = "accelerate.accelerator"
 
 ACCELERATE = (
     Row(_LOADERS, "DataLoaderShard", lambda _: DataLoaderShard, ("dataset", "device", "rng_types")),
     Row(_LOADERS, "DataLoaderDispatcher", lambda _: DataLoaderDispatcher, ("dataset", "split_batches")),
-    Row(_LOADERS, "prepare_data_loader", patched_prepare, (*_PREPARE, "dispatch_batches", "even_batches")),
-    Row(_LOADERS, "skip_first_batches", patched_skip, ("dataloader", "num_batches")),
+    Row(_LOADERS, "prepare_data_loader", _prepare, (*_PREPARE, "dispatch_batches", "even_batches")),
+    Row(_LOADERS, "skip_first_batches", _skip, ("dataloader", "num_batches")),
     Row(_ACCELERATOR, "Accelerator._prepare_one", accelerator.patched_prepare_one, ("first_pass", "device_placement")),
-    Row(_ACCELERATOR, "Accelerator.save_state", accelerator.patched_save_state, ("output_dir",)),
-    Row(_ACCELERATOR, "Accelerator.load_state", accelerator.patched_load_state, ("input_dir",)),
+    Row(_ACCELERATOR, "Accelerator.save_state", _save_state, ("output_dir",)),
+    Row(_ACCELERATOR, "Accelerator.load_state", accelerator_state.patched_load_state, ("input_dir",)),
     Row(_ACCELERATOR, "Accelerator.gather_for_metrics", accelerator.patched_gather_for_metrics, ()),
+    Row(_ACCELERATOR, "Accelerator.prepare_data_loader", accelerator_state.patched_prepare_data_loader, ()),
+    Row(_ACCELERATOR, "Accelerator.backward", accelerator.noting_training, ()),
+    Row("accelerate.optimizer", "AcceleratedOptimizer.step", accelerator.noting_training, ()),
 )
-TRANSFORMERS = (Row("transformers.trainer", "Trainer.train", trainer.patched_train, ("resume_from_checkpoint",)),)
+TRANSFORMERS = (Row("transformers.trainer", "Trainer.train", patched_train, ("resume_from_checkpoint",)),)
+
+
+class Backend(NamedTuple):
+    """Rows that go in together once `module` has been imported. If they do not fit, only this back end is affected."""
+
+    module: str
+    rows: tuple[Row, ...]
+    otherwise: str  # what the user is told then
+
+
+_DCP = "torch.distributed.checkpoint"
+_XLA = "torch_xla.distributed.parallel_loader"
+
+BACKENDS = (
+    Backend(
+        _ACCELERATOR,
+        (Row(_ACCELERATOR, "Accelerator._prepare_deepspeed", deepspeed.patched_prepare_deepspeed, ()),),
+        "under DeepSpeed, prepare a loader that is no DataLoader with accelerator.prepare_data_loader",
+    ),
+    Backend(
+        _DCP,
+        (
+            Row(f"{_DCP}.state_dict_saver", "_stateful_to_state_dict", dcp.patched_collect, ()),
+            Row(f"{_DCP}.state_dict_saver", "_save_state_dict", dcp.patched_write, ("state_dict",)),
+            Row(f"{_DCP}.state_dict_loader", "_load_state_dict", dcp.patched_read, ("state_dict", "storage_reader")),
+        ),
+        f"{_DCP} cannot save a loader. Use accelerator.save_state",
+    ),
+    Backend(
+        _XLA,
+        (
+            Row(_XLA, "MpDeviceLoader.__iter__", xla.patched_iter, ()),
+            Row(_XLA, "ParallelLoader.__init__", xla.patched_parallel_loader, ()),
+        ),
+        "a loader that you wrap for XLA yourself saves a position that is ahead of the training",
+    ),
+)

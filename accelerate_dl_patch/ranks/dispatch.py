@@ -1,10 +1,15 @@
-"""Rank 0 reads, and sends every other rank its own batch."""
+"""Rank 0 reads, and sends every other rank its own batch.
+
+Stock joins a step's batches, broadcasts the whole and slices it on every rank, which works for tensors of one shape
+only. Sending each batch as it is works for anything that pickles, and an error can travel the same way.
+"""
 
 from itertools import islice
 from typing import Any
 
 from ..checkpoint.encoding import is_loadable
-from ..sources.base import Item
+from ..checkpoint.position import Padding
+from ..sources.contract import Item
 from . import wire
 from .channel import Channel, Mail
 from .failure import Failure
@@ -26,20 +31,22 @@ class Sender(Feed):
         regrouper: Regrouper,
     ) -> None:
         super().__init__(lookahead)
-        self._replicas, self._regrouper = replicas, regrouper
+        self._replicas = replicas
+        self._regrouper = regrouper
         self._mail = Mail(channel) if channel else None
         self._others = range(1, channel.size if channel else 1)
         self._addressed = {rank // replicas for rank in self._others}
-        self.per_step, self.read_ahead = per_step, 2 * per_step
+        self.per_step = per_step
+        self.read_ahead = 2 * per_step
         self._fewest = per_step if drop_last else 1
 
-    def state(self) -> Any:
+    def padding(self) -> Padding | None:
         head = self._regrouper.head
-        return {"head": head if is_loadable(head) else None}
+        return Padding(head if is_loadable(head) else None)
 
-    def restore(self, state: Any) -> None:
-        if state is not None:
-            self._regrouper.head, self._regrouper.begun = state["head"], True
+    def restore_padding(self, padding: Padding) -> None:
+        self._regrouper.head = padding.head
+        self._regrouper.begun = True
 
     def _has_step(self, after: int = 0) -> bool:
         """Whether a step follows the first `after` batches. The batches before an error make none."""
@@ -92,7 +99,8 @@ class Receiver(Feed):
 
     def __init__(self, lookahead: Lookahead, channel: Channel, pin: Any) -> None:
         super().__init__(lookahead)
-        self._mail, self._pin = Mail(channel), pin
+        self._mail = Mail(channel)
+        self._pin = pin
         self._begun = False
 
     def step(self) -> Step | None:

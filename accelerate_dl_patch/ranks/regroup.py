@@ -1,20 +1,35 @@
-"""Turning the batches that rank 0 has read for one step into one batch for each data-parallel rank."""
+"""Turning the batches that rank 0 has read for one step into one batch for each data-parallel rank.
+
+Usually each rank gets a batch as it is. Batches are joined and cut only where stock's result would differ otherwise:
+with `split_batches`, with the user's own `slice_fn`, and in a step whose batches are too few or of unequal sizes.
+A batch is *plain* if it holds nothing but tensors with one row per sample, and only plain batches are ever joined.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.utils import concatenate, find_batch_size
 
 from .. import batches
-from ..sources.base import Item
+from ..sources.contract import Item
 from ..sources.share import real_part
 
 Parts = list[tuple[Any, float | None]]  # for each rank: its batch, and its `Item.keep`
 
 
+class _Span(NamedTuple):
+    """One rank's rows of a step."""
+
+    start: int
+    stop: int
+    keep: float | None
+
+
 class Regrouper:
     def __init__(self, ranks: int, split: bool, slice_fn: Callable[..., Any] | None) -> None:
-        self._ranks, self._split, self._slice_fn = ranks, split, slice_fn
+        self._ranks = ranks
+        self._split = split
+        self._slice_fn = slice_fn
         self.head: Any = None  # the epoch's first samples, with which stock pads its last step
         self.begun = False
 
@@ -25,53 +40,65 @@ class Regrouper:
         self.begun = True
         if self._slice_fn is not None:
             self.head = self._cut(concatenate([item.batch for item in group]), 0, self._ranks, 0)
-        elif self._are_plain(group):
-            tops = batches.joined(
-                [batches.map_leaves(lambda tensor: tensor[: self._ranks], item.batch) for item in group]
-            )
-            self.head = tops if tops is None else batches.map_leaves(lambda tensor: tensor[: self._ranks].clone(), tops)
+        elif _are_plain(group) or (self._split and batches.plain_rows(group[0].batch)):
+            self.head = self._first_rows(group)
+
+    def _first_rows(self, group: list[Item]) -> Any:
+        """One for each rank. They are copied, so that they do not keep their whole batches in memory."""
+        count = self._ranks
+        tops = [batches.map_leaves(lambda tensor: tensor[:count], item.batch) for item in group]
+        joined = batches.joined(tops)
+        if joined is None:
+            return None
+        return batches.map_leaves(lambda tensor: tensor[:count].clone(), joined)
 
     def parts(self, group: list[Item], last: bool) -> tuple[Parts, int | None]:
         """Each rank's part, and the step's number of real samples."""
         self.note(group)
+        first = group[0]
         if self._slice_fn is not None:
             return self._sliced_by_user(concatenate([item.batch for item in group]))
         if self._ranks == 1:
-            return [(group[0].batch, group[0].keep)], group[0].rows
-        sizes = {item.rows for item in group}
-        if last:
-            sizes = {item.rows or batches.plain_rows(item.batch) for item in group}
-        if (self._split or len(sizes) > 1 or len(group) < self._ranks) and self._are_plain(group):
+            return [(first.batch, first.keep)], first.rows
+        if self._split and (rows := batches.plain_rows(first.batch)):
+            return self._evenly(first.batch, rows, last), rows  # The collator may make any number of rows.
+
+        sizes = [_rows_in(item, last) for item in group]
+        is_uneven = len(set(sizes)) > 1 or len(group) < self._ranks
+        if is_uneven and _are_plain(group):
             whole = batches.joined([item.batch for item in group])
-            rows = 0 if whole is None else batches.plain_rows(whole) or 0
-            if rows and (last or self._split or rows % self._ranks == 0):
+            rows = None if whole is None else batches.plain_rows(whole)
+            if rows and (last or rows % self._ranks == 0):
                 return self._evenly(whole, rows, last), rows
         if self._split:
-            return self._split_any(group[0])
-        fillers: Parts = [(group[0].batch, 0)] * (self._ranks - len(group))
-        rows_in_all = None if None in sizes else sum(item.rows or batches.plain_rows(item.batch) or 0 for item in group)
-        return [(item.batch, item.keep) for item in group] + fillers, rows_in_all
+            return self._split_any(first)
 
-    @staticmethod
-    def _are_plain(group: list[Item]) -> bool:
-        """Whether the batches hold nothing but tensors with one row per sample."""
-        found = [(batches.plain_rows(item.batch), item.rows) for item in group]
-        return all(rows is not None and samples in (None, rows) for rows, samples in found)
+        parts: Parts = [(item.batch, item.keep) for item in group]
+        parts += [(first.batch, 0)] * (self._ranks - len(group))
+        if None in sizes:
+            return parts, None
+        return parts, sum(filter(None, sizes))
 
-    def _spans(self, rows: int) -> list[tuple[int, int, float | None]]:
-        """Where each rank's samples start and stop, and the fraction that is real."""
+    def _spans(self, rows: int) -> list[_Span]:
         size = -(-rows // self._ranks)
-        return [(at, at + size, real_part(rows - at, size)) for at in range(0, size * self._ranks, size or 1)]
+        starts = range(0, size * self._ranks, size or 1)
+        return [_Span(start, start + size, real_part(rows - start, size)) for start in starts]
 
     def _evenly(self, whole: Any, rows: int, last: bool) -> Parts:
-        if rows % self._ranks and last and self.head is not None:
+        needs_padding = last and rows % self._ranks
+        if needs_padding and self.head is not None:
             padded = batches.joined([whole, self.head])
-            whole = whole if padded is None else padded
-        have = batches.plain_rows(whole) or rows
-        return [
-            (batches.take(whole, [row % have for row in range(start, stop)], have), keep)
-            for start, stop, keep in self._spans(rows)
-        ]
+            if padded is not None:
+                whole = padded
+        return self._cut_into_spans(whole, rows, available=batches.plain_rows(whole) or rows)
+
+    def _cut_into_spans(self, whole: Any, rows: int, available: int) -> Parts:
+        """A span that reaches beyond the `available` rows begins again with the first."""
+        parts: Parts = []
+        for span in self._spans(rows):
+            indices = [row % available for row in range(span.start, span.stop)]
+            parts.append((batches.take(whole, indices, available), span.keep))
+        return parts
 
     def _split_any(self, item: Item) -> tuple[Parts, int]:
         rows = item.rows or batches.guess_rows(item.batch)
@@ -80,10 +107,7 @@ class Regrouper:
                 f"split_batches cannot tell how many samples a {type(item.batch).__name__} holds. "
                 "Turn split_batches off, or pass slice_fn_for_dispatch."
             )
-        return [
-            (batches.take(item.batch, [row % rows for row in range(start, stop)], rows), keep)
-            for start, stop, keep in self._spans(rows)
-        ], rows
+        return self._cut_into_spans(item.batch, rows, available=rows), rows
 
     def _cut(self, whole: Any, start: int, stop: int, rank: int) -> Any:
         assert self._slice_fn is not None
@@ -92,6 +116,24 @@ class Regrouper:
     def _sliced_by_user(self, whole: Any) -> tuple[Parts, int]:
         rows = find_batch_size(whole)
         if rows % self._ranks:
-            whole = concatenate([whole, self._cut(whole, 0, self._ranks, 0) if self.head is None else self.head])
-        spans = enumerate(self._spans(rows))
-        return [(self._cut(whole, at, stop, rank), keep) for rank, (at, stop, keep) in spans], rows
+            padding = self._cut(whole, 0, self._ranks, 0) if self.head is None else self.head
+            whole = concatenate([whole, padding])
+        parts: Parts = []
+        for rank, span in enumerate(self._spans(rows)):
+            parts.append((self._cut(whole, span.start, span.stop, rank), span.keep))
+        return parts, rows
+
+
+def _rows_in(item: Item, last: bool) -> int | None:
+    """With `batch_size=None`, a shared first dimension is taken for the rows, but only in the last step."""
+    if last and not item.rows:
+        return batches.plain_rows(item.batch)
+    return item.rows
+
+
+def _are_plain(group: list[Item]) -> bool:
+    for item in group:
+        rows = batches.plain_rows(item.batch)
+        if rows is None or item.rows not in (None, rows):
+            return False
+    return True

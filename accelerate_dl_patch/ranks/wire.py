@@ -1,4 +1,8 @@
-"""Sending any object to one rank, with its tensors as raw buffers."""
+"""Sending any object to one rank, with its tensors as raw buffers.
+
+gloo sends tensors only, and torch's object collectives copy every batch several times. So a value is pickled with
+protocol 5, which leaves large buffers out, and those follow as messages of their own.
+"""
 
 import io
 import pickle
@@ -14,7 +18,7 @@ from ..batches import is_dense, raw_bytes
 
 _MOST_LOANS = 16
 _SLACK = 64  # bytes, for numbers and names that vary in length
-_SIZES = struct.Struct("<QQ")
+_SIZES = struct.Struct("<QQ")  # at the top of a message: its own size, and how many large buffers follow
 _OWN_MESSAGE_BYTES = 256 * 1024  # Below this, copying a buffer into the pickle is cheaper than another message.
 
 
@@ -32,12 +36,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not is_dense(value):
             return NotImplemented
-        return _tensor, (
-            pickle.PickleBuffer(raw_bytes(value).data),
-            value.dtype,
-            tuple(value.shape),
-            value.requires_grad,
-        )
+        data = pickle.PickleBuffer(raw_bytes(value).data)
+        return _tensor, (data, value.dtype, tuple(value.shape), value.requires_grad)
 
 
 class Parcel:
@@ -79,16 +79,18 @@ class Line:
         buffers = []
         for size in sizes:
             fitting = next((place for place, memory in enumerate(free) if len(memory) == size), None)
-            memory = (
-                torch.empty(size, dtype=torch.uint8, device="cpu").numpy() if fitting is None else free.pop(fitting)
-            )
+            if fitting is not None:
+                memory = free.pop(fitting)
+            else:
+                memory = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
             # Through a memoryview, so that views of the loan keep the loan alive and not just the memory.
             buffers.append(np.frombuffer(memory.data, np.uint8))
             self._lent.append((memory, weakref.ref(buffers[-1])))
         return buffers
 
     def messages(self, parcel: Parcel) -> list[torch.Tensor]:
-        expected, size = self._expected, len(parcel.body)
+        expected = self._expected
+        size = len(parcel.body)
         self._expected = size + _SLACK
         if size <= expected:
             padded = bytearray(expected)

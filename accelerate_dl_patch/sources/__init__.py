@@ -1,1 +1,20 @@
-"""Where batches come from, and how to get back to a place in them."""
+"""Where batches come from, and how to get back to a place in them. Start with `contract.py`."""
+
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from .adapted import LoaderAdapter
+from .adapted.source import AdaptedSource
+from .contract import Sharding, Source
+from .indexed.source import IndexedSource
+from .stream.source import StreamSource
+
+
+def source_for(loader: Any, sharding: Sharding) -> Source:
+    """`loader` is a `DataLoader`, or the adapter of another library's loader."""
+    if isinstance(loader, LoaderAdapter):
+        return AdaptedSource(loader, sharding)
+    if isinstance(loader.dataset, IterableDataset):
+        return StreamSource(loader, sharding)
+    return IndexedSource(loader, sharding)

@@ -1,4 +1,8 @@
-"""Which samples of a global batch are this rank's, and how the epoch's last one is padded."""
+"""Which samples of a step are this rank's, and how the epoch's last step is padded.
+
+This is the arithmetic of Accelerate's shard wrappers and of `DistributedSampler`, for one step at a time. Unlike them
+it also says how much of a batch is padding, which `gather_for_metrics` needs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

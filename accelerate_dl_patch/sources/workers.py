@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
-from torch.utils.data._utils import pin_memory, signal_handling
+from torch.utils.data._utils import pin_memory, signal_handling, worker
+from torch.utils.data._utils.worker import WorkerInfo
 
 from ..messages import warn_once
 from ..state import rng
@@ -22,8 +23,8 @@ Task = tuple[Any, ...] | None  # a reader's method and its arguments; None passe
 class Note:
     """What a worker reports beside a batch. Being no container keeps it away from the pinning thread."""
 
-    def __init__(self, *values: Any) -> None:
-        self.values = values
+    def __init__(self, content: Any) -> None:
+        self.content = content
 
 
 class _Host(Dataset[Any]):
@@ -32,6 +33,22 @@ class _Host(Dataset[Any]):
 
     def __getitem__(self, task: Task) -> Any:
         return task and getattr(self.reader, task[0])(*task[1:])
+
+
+@contextmanager
+def as_worker(info: WorkerInfo | None) -> Iterator[None]:
+    """Make `get_worker_info` return `info`, for a stream that was begun by a worker which no longer exists."""
+    real = get_worker_info()
+    worker._worker_info = info
+    try:
+        yield
+    finally:
+        worker._worker_info = real
+
+
+def worker_info(index: int, count: int, seed: int, dataset: Any) -> WorkerInfo | None:
+    """What torch gives worker `index` of `count`. The training process, for which `count` is 0, gets None."""
+    return WorkerInfo(id=index, num_workers=count, seed=seed + index, dataset=dataset) if count else None
 
 
 def _start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
@@ -45,14 +62,30 @@ def _unchanged(reply: Any) -> Any:
     return reply
 
 
+def with_workers_of(loader: DataLoader, dataset: Dataset[Any], seeding: bytes, **options: Any) -> DataLoader:
+    """A loader that yields the items of `dataset` as they are, from workers that are set up as `loader`'s would be."""
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_unchanged,
+        generator=rng.set_generator(torch.Generator(), seeding),
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor,
+        **options,
+    )
+
+
 @contextmanager
 def _raising_deaths(replies: Any) -> Iterator[None]:
     """While we wait for workers. One that dies as it sends leaves half a reply, and only a signal ends that wait."""
-    signal_handling._set_worker_pids(id(replies), tuple(worker.pid for worker in replies._workers))
+    signal_handling._set_worker_pids(id(replies), tuple(process.pid for process in replies._workers))
     try:
-        for worker in replies._workers:
-            if worker.exitcode:
-                raise RuntimeError(f"DataLoader worker (pid {worker.pid}) exited unexpectedly, with {worker.exitcode}.")
+        for process in replies._workers:
+            if code := process.exitcode:
+                raise RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly, with {code}.")
         yield
     finally:
         signal_handling._remove_worker_pids(id(replies))
@@ -63,6 +96,11 @@ class _Tasks:
 
     def __iter__(self) -> Iterator[Task]:
         return self.current
+
+
+def drop_persistent_workers(loader: DataLoader) -> None:
+    """Make a torch loader's next pass start new ones."""
+    loader._iterator = None
 
 
 def pinner(loader: DataLoader) -> Callable[[Any], Any] | None:
@@ -95,14 +133,27 @@ class Workers:
         rng.draw_seed(generator)
 
     def reset(self, seeding: bytes | None) -> None:
-        self._pool, self._tasks, self.seeding = None, _Tasks(), seeding
+        self._pool = None
+        self._tasks = _Tasks()
+        self.seeding = seeding
 
-    def run(self, reader: Any, tasks: Generator[Task, None, None]) -> Generator[Any, None, None]:
-        """The replies to `tasks`, in order. Task `i` goes to worker `i % num_workers`."""
-        if self._pool is None:
+    @property
+    def base_seed(self) -> int:
+        """What torch adds each worker's number to."""
+        assert self.seeding is not None
+        return rng.draw_seed(rng.set_generator(torch.Generator(), self.seeding))
+
+    def run(self, reader: Any, tasks: Generator[Task, None, None], bare: bool = False) -> Generator[Any, None, None]:
+        """The replies to `tasks`, in order. Task `i` goes to worker `i % num_workers`, and to its copy of `reader`.
+
+        `bare` workers serve one pass, and are not given to the user's `worker_init_fn`.
+        """
+        pool = self._pool
+        if pool is None:
             self._tasks = _Tasks()
-        pool, feed = self._build(reader) if self._pool is None else self._pool, self._tasks
+            pool = self._build(reader, bare)
         self._pool = pool if pool.persistent_workers else None
+        feed = self._tasks
         feed.current = tasks
         with _raising_deaths(pool._iterator) if pool._iterator is not None else nullcontext():
             replies: Any = iter(pool)
@@ -127,22 +178,16 @@ class Workers:
             if self._pool is not pool:
                 replies._shutdown_workers()
 
-    def _build(self, reader: Any) -> DataLoader:
+    def _build(self, reader: Any, bare: bool) -> DataLoader:
         loader = self._loader
         assert self.seeding is not None
         if not getattr(loader, "in_order", True):
             warn_once("in_order=False is ignored: batches that arrive in any order cannot be resumed exactly.")
-        return DataLoader(
+        return with_workers_of(
+            loader,
             _Host(reader),
-            batch_size=None,
+            self.seeding,
             sampler=self._tasks,
-            collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, loader.worker_init_fn),
-            generator=rng.set_generator(torch.Generator(), self.seeding),
-            num_workers=loader.num_workers,
-            pin_memory=loader.pin_memory,
-            timeout=loader.timeout,
-            multiprocessing_context=loader.multiprocessing_context,
-            prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers,
+            worker_init_fn=None if bare else partial(_start_worker, loader.worker_init_fn),
+            persistent_workers=loader.persistent_workers and not bare,
         )

@@ -1,4 +1,9 @@
-"""The global random generators, captured cheaply enough to do it around every read."""
+"""The global random generators: capturing them, and repeating a read with the draws that it had the first time.
+
+Without workers, a dataset's transforms draw from the same generators as the model's dropout. A resume has to read a
+few batches again, and those reads must get their old draws without costing the model any. So `RngLog` notes the
+generators' state before each read that draws, and `Rerun` does the repeated reads apart from the model's draws.
+"""
 
 import ctypes
 import random
@@ -6,27 +11,36 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import cuda
+from torch.utils.data import get_worker_info
 
 from . import watch
 
 T = TypeVar("T")
 
-# Python's, NumPy's, torch's and CUDA's state, as plain comparable values. None leaves that generator alone.
+# Python's, NumPy's, torch's and the accelerator's state, as plain comparable values. None leaves that generator alone.
 RngState = tuple[Any, ...]
+LogEntry = tuple[int, RngState]  # a read's number, and the state before it
 
 
-def generator_bytes(generator: torch.Generator) -> bytes:
-    state = generator.get_state()
+def _bytes_of(state: torch.Tensor) -> bytes:
     return ctypes.string_at(state.data_ptr(), state.numel())
 
 
+def _tensor_of(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def generator_bytes(generator: torch.Generator) -> bytes:
+    return _bytes_of(generator.get_state())
+
+
 def set_generator(generator: torch.Generator, state: bytes) -> torch.Generator:
-    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    generator.set_state(_tensor_of(state))
     return generator
 
 
@@ -46,38 +60,77 @@ def _set_numpy(state: dict[str, Any]) -> None:
     np.random.set_state(state | {"state": inner})
 
 
-def _cuda_generator() -> torch.Generator:
-    return cuda.default_generators[cuda.current_device()]
+def numpy_generator(state: dict[str, Any]) -> np.random.Generator:
+    known = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+    bits: Any = {kind.__name__: kind for kind in known}[state["bit_generator"]]()
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+@cache
+def _accelerator() -> Any:
+    """torch's module for the kind of device that it was built for: CUDA, XPU, MPS, NPU and so on. None for the CPU."""
+    try:
+        device = torch.accelerator.current_accelerator()
+    except RuntimeError:  # Older versions raise if there is none.
+        return None
+    module = None if device is None else torch.get_device_module(device)
+    return module if hasattr(module, "get_rng_state") else None
+
+
+def _accelerator_in_use() -> Any:
+    """Asking for a state would initialise the device, which a forked worker must not do."""
+    module = _accelerator()
+    if module is None:
+        return None
+    if hasattr(module, "is_initialized"):
+        return module if module.is_initialized() else None
+    return module if get_worker_info() is None and module.is_available() else None
 
 
 _random: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _python = watch.Watched(lambda: array("I", random.getstate()[1]).tobytes(), watch.python_memory)
 _numpy = watch.Watched(_numpy_state, watch.numpy_memory)
-_torch = watch.Watched(lambda: generator_bytes(torch.default_generator), watch.torch_memory)
-_all = watch.Watched(lambda: (_python.get(), _numpy.get(), _torch.get()), watch.all_memory)
+_both = watch.Watched(lambda: (_python.get(), _numpy.get()), watch.both_memories)
 
 
 def capture() -> RngState:
-    python, numpy, cpu = _all.get()
-    gpu = generator_bytes(_cuda_generator()) if cuda.is_initialized() else None
-    return (python, _random.gauss_next), numpy, cpu, gpu
+    python, numpy = _both.get()
+    device = _accelerator_in_use()
+    on_device = None if device is None else _bytes_of(device.get_rng_state())
+    return (python, _random.gauss_next), numpy, _bytes_of(torch.default_generator.get_state()), on_device
 
 
 def restore(state: RngState) -> RngState:
     """Returns the state that it replaced."""
     replaced = capture()
-    python, numpy, cpu, gpu = (None if wanted == now else wanted for wanted, now in zip(state, replaced, strict=True))
+    python, numpy, cpu, on_device = differences(state, replaced)
     if python is not None:
-        random.setstate((random.Random.VERSION, tuple(array("I", python[0])), python[1]))
-        _python.note(python[0])
+        words, cached_normal = python
+        random.setstate((random.Random.VERSION, tuple(array("I", words)), cached_normal))
+        _python.note(words)
     if numpy is not None:
         _set_numpy(numpy)
         _numpy.note(numpy)
     if cpu is not None:
         set_generator(torch.default_generator, cpu)
-    if gpu is not None and cuda.is_initialized():
-        set_generator(_cuda_generator(), gpu)
+    if on_device is not None and (device := _accelerator_in_use()) is not None:
+        device.set_rng_state(_tensor_of(on_device))
     return replaced
+
+
+def differences(state: RngState, other: RngState) -> RngState:
+    """The parts of `state` that differ from `other`."""
+    return tuple(None if part == others else part for part, others in zip(state, other, strict=True))
+
+
+def seeded(seed: int) -> RngState:
+    """The state that seeding the CPU's generators would give."""
+    with Rerun(capture()).active():
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        return (*capture()[:3], None)
 
 
 class Rerun:
@@ -99,25 +152,24 @@ class Rerun:
             self._state = restore(present)
 
 
-class Tape:
+class RngLog:
     """What the generators held before each recent read that drew from them.
 
-    Reads in the training process share the generators with the model, so only this can repeat them.
+    `earlier` is what the saved run had logged. Inside a `Rerun`, a read with the same number gets those draws again.
     """
 
-    def __init__(self, length: int, cues: Sequence[tuple[int, RngState]] = ()) -> None:
-        self._entries: deque[tuple[int, RngState]] = deque(maxlen=length)
-        self.cues = dict(cues)
+    def __init__(self, length: int, earlier: Sequence[LogEntry] = ()) -> None:
+        self._entries: deque[LogEntry] = deque(maxlen=length)
+        self.earlier = dict(earlier)
 
-    def run(self, place: int, read: Callable[..., T], *args: Any) -> T:
-        if Rerun.depth and place in self.cues:
-            restore(self.cues[place])
+    def run(self, number: int, read: Callable[..., T], *args: Any) -> T:
+        if Rerun.depth and number in self.earlier:
+            restore(self.earlier[number])
         before = capture()
         result = read(*args)
         if (after := capture()) != before:
-            drawn = tuple(old if old != new else None for old, new in zip(before, after, strict=True))
-            self._entries.append((place, drawn))
+            self._entries.append((number, differences(before, after)))
         return result
 
-    def since(self, place: int) -> list[tuple[int, RngState]]:
-        return [entry for entry in self._entries if entry[0] >= place]
+    def since(self, number: int) -> list[LogEntry]:
+        return [entry for entry in self._entries if entry[0] >= number]

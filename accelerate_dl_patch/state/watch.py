@@ -1,30 +1,28 @@
-"""Seeing that a global generator has not changed, without fetching its state.
+"""Seeing that Python's or NumPy's global generator has not changed, without fetching its state.
 
 A fetch takes as long as a small batch, and would be needed twice per batch. So each generator's memory is compared
-with a copy, and never interpreted. Where a trial shows that this misses a draw, every look is a fetch.
+with a copy, and never interpreted. Where a trial shows that this misses a draw, the state is fetched each time.
 """
 
 import ctypes
 import random
 import sys
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 
 Memory = tuple[memoryview, ...]  # all that a draw may change; empty if that is not known
 
 _TWISTER = 625 * 4  # 624 words and a cursor
-# From CPUGeneratorImpl.h: the seed, the twister with its counters, and a cached normal variate of each precision.
-_TORCH_FIELDS, _TORCH_CHECKED_BELOW = 2544, "2.14"
 
 
 class Watched:
     def __init__(self, fetch: Callable[[], Any], locate: Callable[[], Memory]) -> None:
-        self._fetch, self._locate = fetch, locate
+        self._fetch = fetch
+        self._locate = locate
         self._memory: Memory = ()
         self._copies: tuple[bytearray, ...] = ()  # Unlike bytes, they are compared with a view by memcmp.
         self._state: Any = None
@@ -36,7 +34,8 @@ class Watched:
 
     def note(self, state: Any) -> None:
         """The generator is now at `state`."""
-        self._memory, self._state = self._locate(), state
+        self._state = state
+        self._memory = self._locate()
         self._copies = tuple(map(bytearray, self._memory))
 
 
@@ -46,9 +45,12 @@ def _view(address: int, size: int, owner: object) -> memoryview:
     return memoryview(memory)
 
 
-def _shows_draws(view: memoryview, *draws: Callable[[], object]) -> bool:
-    """Each is made twice, because every second normal variate is a cached one and leaves the twister alone."""
-    copies = [view.tobytes(), *((draw(), view.tobytes())[1] for draw in draws for _ in range(2))]
+def _shows_draws(view: memoryview, draw: Callable[[], object]) -> bool:
+    """It draws twice, because every second normal variate is a cached one and leaves the twister alone."""
+    copies = [view.tobytes()]
+    for _ in range(2):
+        draw()
+        copies.append(view.tobytes())
     return all(before != after for before, after in pairwise(copies))
 
 
@@ -56,9 +58,13 @@ def _fields(generator: Any, kind: type, draw: str) -> Memory:
     """The C fields of a Python object."""
     if sys.implementation.name != "cpython":
         return ()
-    header, trial = object.__basicsize__, kind(0)
-    view, of_trial = (_view(id(each) + header, kind.__basicsize__ - header, each) for each in (generator, trial))
-    return (view,) if _shows_draws(of_trial, getattr(trial, draw)) else ()
+    header = object.__basicsize__
+
+    def view_of(instance: Any) -> memoryview:
+        return _view(id(instance) + header, kind.__basicsize__ - header, instance)
+
+    trial = kind(0)
+    return (view_of(generator),) if _shows_draws(view_of(trial), getattr(trial, draw)) else ()
 
 
 @cache
@@ -78,23 +84,7 @@ def _numpy_memory_with(bits: Any) -> Memory:
     return (*fields, _view(bits.ctypes.state_address, _TWISTER, bits)) if known else ()
 
 
-@cache
-def torch_memory() -> Memory:
-    if torch.__version__ >= _TORCH_CHECKED_BELOW:
-        return ()
-    seed = 0x0123_4567_89AB_CDEF
-    trial: Any = torch.Generator("cpu").manual_seed(seed)
-    offset = ctypes.string_at(trial._cdata, _TWISTER).find(seed.to_bytes(8, sys.byteorder))
-    if offset < 0:
-        return ()
-    generators: list[Any] = [torch.default_generator, trial]
-    view, of_trial = (_view(each._cdata + offset, _TORCH_FIELDS, each) for each in generators)
-    draws = [
-        partial(torch.randn, (), generator=trial, device="cpu", dtype=kind) for kind in (torch.float, torch.double)
-    ]
-    return (view,) if _shows_draws(of_trial, *draws) else ()
-
-
-def all_memory() -> Memory:
-    parts = python_memory(), numpy_memory(), torch_memory()
-    return sum(parts, ()) if all(parts) else ()
+def both_memories() -> Memory:
+    if python_memory() and numpy_memory():
+        return python_memory() + numpy_memory()
+    return ()

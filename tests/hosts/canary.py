@@ -10,13 +10,13 @@ import textwrap
 from pathlib import Path
 
 import accelerate_dl_patch
-from accelerate_dl_patch import trainer
 from accelerate_dl_patch.patching import table
+from accelerate_dl_patch.trainer import hooks
 
 RECORD = Path(__file__).with_name("canary.json")
 WATCHED = [
     *(f"{row.module}:{row.name}" for row in table.ACCELERATE + table.TRANSFORMERS),
-    *(f"transformers.trainer:Trainer.{name}" for name in [*trainer._HOOKS, "_run_epoch", "_init_training_state"]),
+    *(f"transformers.trainer:Trainer.{name}" for name in [*hooks.HOOKS, "_run_epoch", "_init_training_state"]),
     *(
         f"accelerate.data_loader:{name}"
         for name in ("BatchSamplerShard", "IterableDatasetShard", "SeedableRandomSampler")

@@ -20,8 +20,7 @@ import torch
 from accelerate.utils import ProjectConfiguration, set_seed
 from torch.utils.data import DataLoader
 
-from accelerate_dl_patch import RankError, already_sharded
-from accelerate_dl_patch.checkpoint import files
+from accelerate_dl_patch import RankError, already_sharded, latest_checkpoint
 
 from .. import conftest  # noqa: F401
 from ..data import Augmented, StatefulStream, noisy_collate
@@ -54,25 +53,34 @@ class Steps:
         self.count = state["count"]
 
 
+def is_being_saved(folder):
+    # Path.glob would raise if rotation deleted a folder under it.
+    begun = glob.glob(f"{folder}/*/checkpoints/*/dl_position_0_rank0.bin")
+    return any(not Path(path).with_name("dl_complete_rank0.json").exists() for path in begun)
+
+
 def kill_later(folder, delay, of_worker):
     time.sleep(delay)
     workers = multiprocessing.active_children() if of_worker else []
-    saving = glob.glob(f"{folder}/checkpoints/*/dl_position_unfinished_*")  # Path.glob raises if rotation deletes one.
+    saving = is_being_saved(folder)
     (folder / "kill").write_text("worker" if workers else "rank, during a save" if saving else "rank")
     os.kill(workers[0].pid if workers else os.getpid(), signal.SIGKILL)
 
 
-def train(name, folder, last_step, kill=None):
-    project = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=2)
+def train(name, folder, disks, last_step, kill=None):
+    """`disks` has the number of each rank's disk."""
+    disk, is_own = folder / f"disk{disks[rank()]}", len(set(disks)) > 1
+    if is_own:
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    project = ProjectConfiguration(str(disk), automatic_checkpoint_naming=True, total_limit=2, save_on_each_node=is_own)
     accelerator, steps = make_accelerator(stateful=True, project_config=project), Steps()
     set_seed(rank())
     model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
     model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters()), LOADERS[name]())
     accelerator.register_for_checkpointing(steps)
-    if files.newest_whole(files.numbered(folder / "checkpoints", "checkpoint_")):
+    if latest_checkpoint(disk / "checkpoints"):
         accelerator.load_state()
-    accelerator.wait_for_everyone()
-    project.iteration = steps.count // SAVE_EVERY
+    assert project.iteration == steps.count // SAVE_EVERY
     if kill is not None and kill[0] == rank():
         threading.Thread(target=kill_later, args=(folder, *kill[1:]), daemon=True).start()
     while last_step is None or steps.count < last_step:
@@ -101,25 +109,30 @@ def resources():
     return {"processes": others, "descriptors": range(me.num_fds()), "shared memory": sorted(os.listdir("/dev/shm"))}
 
 
-def survive(name, kills, chance):
+def survive(name, disk_per_node, kills, chance):
+    def disks():
+        """Nodes come back under any rank."""
+        return chance.sample([0, 1], 2) if disk_per_node else [0, 0]
+
     with tempfile.TemporaryDirectory() as temporary:
         folder, tally = Path(temporary), Counter()
         (folder / "saves").touch()
         for _ in range(kills):
             kill = chance.randrange(2), chance.uniform(0, 0.5), chance.random() < 0.25
             try:
-                on_ranks(2, train, name, folder, None, kill, timeout=60)
+                on_ranks(2, train, name, folder, disks(), None, kill, timeout=60)
             except RankError as error:
                 if "no answer" in str(error) or not (folder / "kill").exists():
                     raise
             tally[(folder / "kill").read_text()] += 1
             (folder / "kill").unlink()
-        saved = files.numbered(folder / "checkpoints", "checkpoint_")
-        last_step = (int(saved[-1].name.split("_")[1]) + 10) * SAVE_EVERY
-        same = on_ranks(2, train, name, folder, last_step) == on_ranks(
-            2, train, name, folder / "whole", last_step, timeout=300
-        )
-    print(f"{name}: {dict(tally)}; after {last_step} steps the weights {'match' if same else 'DIFFER'}", flush=True)
+        newest = max((int(path.name.split("_")[1]) for path in folder.glob("*/checkpoints/*")), default=0)
+        last_step = (newest + 10) * SAVE_EVERY
+        resumed = on_ranks(2, train, name, folder, disks(), last_step)
+        same = resumed == on_ranks(2, train, name, folder / "whole", disks(), last_step, timeout=300)
+    storage = "a disk per node" if disk_per_node else "one disk"
+    verdict = "match" if same else "DIFFER"
+    print(f"{name}, {storage}: {dict(tally)}; after {last_step} steps the weights {verdict}", flush=True)
     return same
 
 
@@ -129,7 +142,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     before, chance = resources(), random.Random(options.seed)
-    results = [survive(name, options.kills // len(LOADERS), chance) for name in LOADERS]
+    runs = [(name, disk_per_node) for disk_per_node in (False, True) for name in LOADERS]
+    results = [survive(*run, options.kills // len(runs), chance) for run in runs]
     time.sleep(1)
     after = resources()
     left = {key: sorted(set(after[key]) - set(before[key])) for key in after}

@@ -28,7 +28,7 @@ LOADERS = {
     "webdataset": partial(make.webdataset, own_loader=False),
     "nodes": lambda root, batch, workers: make.nodes(SIZE, batch, workers),
 }
-REPLAYED = {"energon, plain", "webloader", "webdataset"}
+REPLAYED = {"energon, plain"}
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -56,7 +56,7 @@ def test_every_sample_once_and_an_exact_resume(name, workers, root, tmp_path):
         assert [log for log, _ in results] == wanted, cut
         assert not any("differs" in line for line in results[0][1])
         if cut[1] < 12:
-            assert ("replayed" if name in REPLAYED else "sought") in results[0][1][-1]
+            assert ("replayed" if name in REPLAYED else "seeks") in results[0][1][-1]
 
 
 @pytest.mark.parametrize("name", cases(name for name in LOADERS if "dispatched" not in name))
@@ -130,7 +130,7 @@ def rebatched(root, batch, workers):
         (make.energon, (2, 0), "batch sizes [3] became [2]"),
         (LOADERS["energon, plain"], (2, 0), "batch sizes [3] became [2]"),
         (LOADERS["nodes"], (2, 0), "batch sizes [3] became [2]"),
-        (make.webdataset, (3, 2), "workers [0] became [2]"),
+        (rebatched, (3, 2), "workers [0] became [2]"),
         (rebatched, (2, 0), "batch sizes [None, 3] became [None, 2]"),
     ],
 )

@@ -269,5 +269,5 @@ def test_a_combined_litdata_dataset_seeks(mix, world, workers, root, tmp_path, m
         return heard
 
     (tmp_path / "reads").unlink()
-    assert on_ranks(world, resume)[0][-1].endswith("sought.")
+    assert on_ranks(world, resume)[0][-1].endswith("seeks straight there.")
     assert len((tmp_path / "reads").read_text()) <= everything - 16 * world

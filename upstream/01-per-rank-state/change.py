@@ -23,8 +23,8 @@ def edit(tree: Path) -> None:
         if not input_dataloader_state_dict_file.exists() and main_process_file.exists():
             logger.warning(
                 f"{input_dir} has no state of dataloader {i} for process {process_index}, so it loads "
-                f"{main_process_file.name}. The checkpoint comes from fewer processes or an older version of "
-                "Accelerate, and samples may be repeated or skipped.",
+                f"{main_process_file.name}. The checkpoint was saved by fewer processes, by the main process alone "
+                "or by an older version of Accelerate. With an iterable dataset, samples may be repeated or skipped.",
                 main_process_only=False,
             )
             input_dataloader_state_dict_file = main_process_file

@@ -1,0 +1,135 @@
+"""The part of a prepared loader that the rest of the patch works with: its source, and where it is.
+
+A loader passes unknown attributes on to the `DataLoader` inside, and scripts rely on that. So all of this sits behind
+one attribute of the loader, `patch_core`, which is not public API.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from ..checkpoint import stock, stored
+from ..checkpoint.layout import Layout
+from ..checkpoint.position import Position
+from ..checkpoint.resume import Outcome, Request, Resume, Saved, decide
+from ..errors import CheckpointError
+from ..messages import explain
+from ..ranks.metrics import RealRows
+from ..settings import settings
+from ..sources.contract import Source
+from .passes import Pass
+from .script_rules import ScriptRules
+from .spread import Spread
+from .tracker import Tracker
+
+
+class LoaderCore:
+    source: Source
+
+    def __init__(self, spread: Spread, iteration: int) -> None:
+        self.spread = spread
+        self.tracker = Tracker(iteration)
+        self.rules = ScriptRules(self.tracker)
+        self._to_inherit: tuple[Resume, Collection[Any]] | None = None  # from a load inside the training loop
+
+    @property
+    def layout(self) -> Layout:
+        return self.spread.layout(self.source)
+
+    # Saving
+
+    def position_later(self) -> Callable[[], Position]:
+        """The position as of now, worked out only when the result is called."""
+        current = self.rules.pass_to_save(self.source.continues_after_break)
+        resume = self.tracker.resume
+        if current is None and resume is not None and self._is_still_at(resume.position):
+            return lambda: resume.position
+        if current is None:
+            self.finish_load()
+            fresh = Position(self.tracker.iteration, layout=self.layout, carry_over=self.source.carry_over())
+            return lambda: self.rules.with_loop_facts(fresh, None)
+        later = current.position_later()
+
+        def position() -> Position:
+            whole = replace(later(), layout=self.layout, carry_over=self.source.carry_over())
+            return self.rules.with_loop_facts(whole, current)
+
+        return position
+
+    def _is_still_at(self, loaded: Position) -> bool:
+        return self.tracker.iteration in (loaded.epoch, loaded.next_epoch)
+
+    def position(self) -> Position:
+        return self.position_later()()
+
+    # Loading
+
+    def decide(self, saved: Saved, rank: int, continues: bool, obstacle: str | None = None) -> Resume:
+        """Changes nothing."""
+        request = Request(self.layout, rank, continues, settings.on_mismatch, obstacle)
+        resume = decide(saved, request)
+        if resume.outcome is Outcome.SEEK and (obstacle := self.source.obstacle_to(resume)):
+            return decide(saved, replace(request, obstacle=obstacle))
+        return resume
+
+    def position_in(self, state: Any) -> Position:
+        """From `state_dict()`, ours or stock's."""
+        if stored.is_position(state):
+            return stored.from_dict(state)
+        if stock.is_stock_state(state):
+            return stock.position_of(state, self.tracker.iteration, self.layout)
+        found = f"a dict with the keys {list(state)}" if hasattr(state, "keys") else type(state).__name__
+        raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
+
+    def load_state_dict(self, state: Any, continues: bool) -> None:
+        """A single rank's state, which says nothing of the process that saved it, or one from `stored.of_ranks`."""
+        if not stored.is_position(state):
+            is_the_librarys_own = self.source.load_own_state(state)
+            if is_the_librarys_own:
+                return
+        states, rank = stored.ranks_in(state)
+        saved = {saver: self.position_in(each) for saver, each in states.items()}
+        self.resume(self.decide(saved, rank, continues))
+
+    def resume(self, resume: Resume, registered: Collection[Any] = ()) -> None:
+        """Carry out what `decide` has returned."""
+        position = resume.position
+        self._to_inherit = None if position.carry_over is None else (resume, registered)
+        if not self.rules.is_in_training_loop:  # Such a loop may go on, so its sampler and dataset must not change yet.
+            self.finish_load()
+        self.rules.load(resume, self.layout)
+        if resume.outcome is Outcome.RESTART:
+            explain(
+                f"The checkpoint does not fit this loader ({resume.reason}), so epoch {position.epoch} starts again."
+            )
+        elif resume.outcome is Outcome.REPLAY:
+            explain(
+                f"In this checkpoint {resume.reason}, so the epoch is read again up to step {position.step}, and its "
+                "random draws may differ. To resume at once and exactly, save on all ranks.",
+                any_rank=True,
+            )
+        elif resume.outcome is Outcome.SEEK and resume.reason and position.trains is not False:
+            explain(f"This checkpoint may not resume exactly: {resume.reason}.", any_rank=True)
+
+    def finish_load(self) -> None:
+        """Give the source the carry-over of the latest load, if it has yet to get that."""
+        if self._to_inherit is not None:
+            self.source.inherit(*self._to_inherit)
+            self._to_inherit = None
+
+    def go_on_after_load(self, current: Pass) -> None:
+        self._to_inherit = None
+        self.rules.go_on_after_load(current)
+
+    # For `gather_for_metrics`
+
+    def real_rows(self) -> RealRows | None:
+        """None if the padding is not known."""
+        current = self.tracker.latest
+        if current is None or not self.source.knows_padding:
+            return None
+        if current.last_rows is None:
+            return RealRows(current.keep)
+        layout = self.layout
+        usual = (layout.samples_per_step or 0) // layout.world
+        return RealRows(current.keep, (usual, current.last_rows) if current.last_rows < usual else None)

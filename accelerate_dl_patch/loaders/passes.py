@@ -1,0 +1,170 @@
+"""One pass over a loader, which is one `for` loop of the script: getting to its first step, and counting from there.
+
+A resumed pass repeats some of the saved run's reading, at least the batch that was read ahead. It does that inside an
+`rng.Rerun`, so that the model's random draws go on as if nothing had happened.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from ..batches import fingerprint
+from ..checkpoint.position import InEpoch, Position
+from ..checkpoint.resume import Resume
+from ..messages import inform, warn_unless_explained
+from ..ranks.feed import Feed, Step
+from ..sources.contract import Opening, Reader, Source
+from ..state import rng
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a pass gets to its first step."""
+
+    first_step: int = 0
+    resume: Resume | None = None  # if the pass began in an earlier run
+    seek: bool = False  # whether to go to that position; if not, only its order is kept
+    replay: int = 0  # steps that this rank reads on its own, in place of a seek
+    advance: int = 0  # steps that all ranks pass over from there
+    is_skip: bool = False  # whether `skip_first_batches` has asked for `first_step`
+
+    @property
+    def position(self) -> Position | None:
+        return None if self.resume is None else self.resume.position
+
+
+class Pass:
+    def __init__(self, epoch: int, source: Source, feed: Feed, plan: Plan) -> None:
+        self.epoch = epoch
+        self.feed = feed
+        self.plan = plan
+        self.step = plan.first_step
+        self.finished = False  # whether the epoch's last batch has been handed out
+        self.exhausted = False  # whether the script has asked for one more after that
+        self.closed = False
+        self.keep: float | None = None  # `Item.keep` of the latest batch
+        self.last_rows: int | None = None
+        self.trained_step: int | None = None  # the latest step that the script was seen to train on
+        self.on_first_training: Callable[[Pass], None] | None = None
+        self.is_nested = False  # in a pass over another loader
+        self._source = source
+        position = plan.position
+        self._saved = None if position is None else position.in_epoch
+        self._rng = self._saved.rng if self._saved else rng.capture()
+        self._rerun = rng.Rerun(self._rng) if self._saved or plan.replay else None
+        # Up to this step the earlier run has done the reading, and has paid for it in random draws.
+        self.rerun_until = position.step if position and self._saved and not plan.seek else 0
+        self.nested_epochs = position.nested_epochs if position else 0
+        feed.traded = bool(position and position.traded and plan.seek)
+
+    @property
+    def handed_out(self) -> int:
+        return self.step - self.plan.first_step
+
+    @property
+    def reader(self) -> Reader | None:
+        return self.feed.lookahead.reader
+
+    def start(self, common_seed: Callable[[int], int] | None) -> None:
+        plan = self.plan
+        ahead = self.feed.lookahead
+        with self._rerun.active() if self._rerun else nullcontext():
+            if ahead.reader is None:
+                ahead.open(lambda: self._open(common_seed))
+            if ahead.reader is not None and (plan.position is None or plan.position.epoch != self.epoch):
+                ahead.reader.begin_pass(ahead.cursor)
+            self._reach_first_step()
+        has_skipped_the_rerun = self.rerun_until > 0 and plan.first_step >= self.rerun_until
+        if self._saved and (plan.seek or has_skipped_the_rerun):
+            self._catch_up(precisely=plan.seek and not plan.advance)
+        if (plan.first_step or plan.seek) and ahead.error is None:
+            self._announce()
+        self.feed.ready()
+
+    def _open(self, common_seed: Callable[[int], int] | None) -> Reader | None:
+        if not self.feed.reads:
+            self._source.idle()
+            return None
+        resume = self.plan.resume if self._saved and self._saved.cursor else None
+        return self._source.open(Opening(self.epoch, self.feed.read_ahead, resume, self.plan.seek, common_seed))
+
+    def _reach_first_step(self) -> None:
+        plan = self.plan
+        saved = self._saved
+        if saved and saved.padding:
+            self.feed.restore_padding(saved.padding)
+        if plan.replay:
+            self.feed.replay_alone(plan.replay)
+        if plan.advance:
+            self.feed.skip(plan.advance, self._source.seeks)
+        elif saved and plan.resume and plan.seek and plan.resume.exact:
+            self.feed.lookahead.fill(max(saved.ahead, 1))
+            self._compare_next_batch(saved.next_batch)
+        elif plan.seek:
+            self.feed.lookahead.fill(1)
+
+    def _compare_next_batch(self, wanted: int | None) -> None:
+        ahead = self.feed.lookahead
+        found = fingerprint(ahead.items[0].batch) if ahead.items else None
+        if wanted is not None and ahead.error is None and found != wanted:
+            warn_unless_explained(
+                "The first batch after the resume differs from the one that the saved run had read next. The data has "
+                "changed, or the pipeline has state that no checkpoint sees, such as an unseeded generator or an "
+                "incomplete state_dict(). `python -m accelerate_dl_patch verify` shows which field differs."
+            )
+
+    def _catch_up(self, precisely: bool) -> None:
+        if self.reader is not None and self._saved and self.plan.resume:
+            self.reader.caught_up(precisely and self.plan.resume.exact and self._saved.is_latest)
+
+    def _announce(self) -> None:
+        plan = self.plan
+        has_read_through = self.feed.lookahead.has_taken
+        if (self.reader is not None and self.reader.replays) or (has_read_through and not plan.seek):
+            how = "replayed from the top of the epoch"
+        elif has_read_through:
+            how = f"the loader seeks, then reads past {plan.advance} steps"
+        else:
+            how = "the loader seeks straight there"
+        note = plan.seek and self._source.seeking_note()
+        if note:
+            how = f"{how}; {note}"
+        inform(f"Resuming at epoch {self.epoch}, step {plan.first_step}: {how}.")
+
+    def rerun_step(self) -> Step | None:
+        """A step that the saved run has taken already, for a script that skips by `continue`."""
+        assert self._rerun is not None
+        with self._rerun.active():
+            step = self.feed.step()
+        if self.step + 1 == self.rerun_until and not self._source.continues_after_break:
+            self._catch_up(precisely=True)
+        return step
+
+    def position_later(self) -> Callable[[], Position]:
+        """Remember this moment cheaply. The result gives its position, now or a few steps later."""
+        step = self.step
+        finished = self.finished
+        closed = self.closed
+        traded = self.feed.traded
+        ahead = self.feed.lookahead
+        reader = ahead.reader
+        cursor = ahead.cursor if reader else None
+        reads = ahead.reads
+
+        def position() -> Position:
+            is_latest = self.step == step
+            completed = reader.complete(cursor) if reader else None
+            in_epoch = InEpoch(
+                rng=self._rng,
+                closed=closed,
+                start=reader.start if reader else None,
+                cursor=completed,
+                ahead=reads,
+                next_batch=fingerprint(ahead.items[0].batch) if ahead.items and is_latest else None,
+                padding=self.feed.padding(),
+                is_latest=is_latest,
+            )
+            samples = completed.samples if completed else None
+            return Position(self.epoch, step, finished, samples, in_epoch=in_epoch, traded=traded)
+
+        return position

@@ -1,0 +1,273 @@
+"""`Accelerator.save_state` and `load_state`, with the loaders' positions around what stock saves.
+
+Stock still saves and loads everything else, with our loaders hidden from it. A save needs no other rank, because many
+scripts call it on the main process alone.
+"""
+
+import functools
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..checkpoint import files, stored
+from ..checkpoint.folder import listing
+from ..errors import CheckpointError
+from ..loaders.base import Loader
+from ..messages import explain, warn_once
+from ..ranks.meetings import Party
+from ..state import rng
+from .loading import Loading, Target
+from .positions import party_for
+from .survey import newest_complete, numbered, survey
+
+Method = Callable[..., Any]
+_PREFIX = "checkpoint_"
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What is saved beside the positions."""
+
+    serial: int
+    accumulation_step: int | None = None
+    rng: tuple[Any, ...] | None = None  # Stock's file with it stays on its node, and the rank may not.
+
+
+@dataclass
+class _Notes:
+    """What the patch remembers of one `Accelerator`."""
+
+    saves: int = 0
+    loading: Loading | None = None  # while some of its positions wait for their loaders
+
+
+def _notes(accelerator: Any) -> _Notes:
+    return vars(accelerator).setdefault("_accelerate_dl_patch", _Notes())
+
+
+def _our_loaders(accelerator: Any) -> list[Loader]:
+    if not all(isinstance(loader, Loader) for loader in accelerator._dataloaders):
+        warn_once(
+            "A loader was prepared before accelerate_dl_patch.apply(), so its position is not in the checkpoint. "
+            "Call apply() first."
+        )
+    return [loader for loader in accelerator._dataloaders if isinstance(loader, Loader)]
+
+
+def _target(loader: Loader) -> Target:
+    return Target(loader.patch_core, continues=loader.use_stateful_dataloader)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _hiding_our_loaders(accelerator: Any) -> Any:
+    """Stock would write the states of all ranks to one file."""
+    blank = SimpleNamespace(dataset=None)
+    others = [blank if isinstance(loader, Loader) else loader for loader in accelerator._dataloaders]
+    return _replaced(accelerator, "_dataloaders", others)
+
+
+def _automatic_parent(accelerator: Any) -> Path:
+    return Path(accelerator.project_dir, "checkpoints")
+
+
+# Saving
+
+
+def patched_save_state(stock: Method) -> Method:
+    @functools.wraps(stock)
+    def save_state(self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        loaders = _our_loaders(self)
+        project = self.project_configuration
+        # With automatic names stock has all ranks take part. Otherwise this one may be the only one that saves.
+        is_automatic = project.automatic_checkpoint_naming
+        if not loaders or (output_dir is None and not is_automatic):
+            return stock(self, output_dir, *args, **kwargs)
+        notes = _notes(self)
+        notes.saves += 1
+        notes.loading = None
+        folder = _automatic_parent(self) / f"{_PREFIX}{self.save_iteration}" if is_automatic else Path(output_dir)
+        positions = [loader.patch_core.position() for loader in loaders]
+        run = _Run(notes.saves, self.step, rng.capture())
+        save = files.Save(folder, self.process_index, self.num_processes, positions, run)
+        if is_automatic:
+            _clear_the_way(self, folder)
+        save.begin()
+        # With automatic names, stock would delete old checkpoints before the new one is written.
+        with _hiding_our_loaders(self), _replaced(project, "automatic_checkpoint_naming", False):
+            result = stock(self, str(folder), *args, **kwargs)
+        if is_automatic:
+            self.wait_for_everyone()
+        save.finish(all_finished=is_automatic)
+        if is_automatic and project.total_limit is not None:
+            self.wait_for_everyone()
+            _delete_oldest(self, folder)
+        return result
+
+    return save_state
+
+
+def _clear_the_way(accelerator: Any, folder: Path) -> None:
+    """Remove what a killed save has left. A complete checkpoint is never overwritten."""
+    is_taken = survey(folder, Party(everyone=True)).is_complete
+    accelerator.wait_for_everyone()
+    if is_taken:
+        raise ValueError(f"{folder} exists already. Set project_configuration.iteration to an unused number.")
+    if accelerator.is_local_main_process:
+        shutil.rmtree(folder, ignore_errors=True)
+    accelerator.wait_for_everyone()
+
+
+def _delete_oldest(accelerator: Any, newest: Path) -> None:
+    project = accelerator.project_configuration
+    on_each_node = getattr(project, "save_on_each_node", False)
+    if not (accelerator.is_local_main_process if on_each_node else accelerator.is_main_process):
+        return
+    older = [newest.parent / each.name for each in numbered(newest.parent, _PREFIX) if each.name != newest.name]
+    for folder in older[: max(len(older) + 1 - project.total_limit, 0)]:
+        for name in filter(files.RECORD_NAME.fullmatch, listing(folder)):  # Half of it must not count as complete.
+            with suppress(OSError):
+                (folder / name).unlink()
+        shutil.rmtree(folder, ignore_errors=True)  # On a shared disk, another node is at it too.
+
+
+# Loading
+
+
+def _numpy_arrays_allowed() -> Any:
+    """Accelerate before 1.1 cannot read its own random states on a torch that defaults to `weights_only`."""
+    needed = [np.ndarray, np.dtype, type(np.dtype(np.uint32)), np.empty(0).__reduce__()[0]]
+    allowed = torch.serialization.get_safe_globals()
+    return torch.serialization.safe_globals([each for each in needed if each not in allowed])  # type: ignore[misc]
+
+
+def _check_random_state(path: Path) -> None:
+    """Stock passes over a file that it cannot read."""
+    if not path.exists():
+        return
+    try:
+        with _numpy_arrays_allowed():
+            torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if not _is_whole_archive(path):
+            raise CheckpointError(f"{path} is damaged. Use an earlier checkpoint, or delete the file.") from error
+        explain(
+            f"torch cannot load {path} safely, perhaps because another version of NumPy wrote it. As on stock, random "
+            "draws will differ from the saved run's. To keep them, resume with that run's versions.",
+            any_rank=True,
+        )
+
+
+def _is_whole_archive(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def patched_load_state(stock: Method) -> Method:
+    @functools.wraps(stock)
+    def load_state(self: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_automatic = self.project_configuration.automatic_checkpoint_naming
+        if input_dir is None and not is_automatic:
+            return stock(self, input_dir, *args, **kwargs)
+        folder, party, newest = _locate(self, input_dir)
+        if not any(party.gather(folder.is_dir())):
+            return stock(self, str(folder), *args, **kwargs)  # for its own error
+
+        targets = [_target(loader) for loader in _our_loaders(self)]
+        random_state = folder / f"random_states_{self.process_index}.pkl"
+        check = functools.partial(_check_random_state, random_state)
+        loading = Loading(folder, targets, self.process_index, self.num_processes, check, party)
+        with _hiding_our_loaders(self), _numpy_arrays_allowed():
+            result = stock(self, str(folder), *args, **kwargs)
+        loading.carry_out(self._custom_objects)
+        if loading.has_positions:
+            _go_on_from(self, loading, random_state)
+        elif targets and not any(loading.resumes):
+            explain(
+                f"{folder} was written without accelerate_dl_patch and holds no data position. As in stock, a shuffled "
+                "epoch may get another order, and a stream is replayed. Checkpoints from now on are exact."
+            )
+        if newest is not None:
+            project = self.project_configuration
+            project.iteration = max(project.iteration, int(newest.name.removeprefix(_PREFIX)) + 1)
+        return result
+
+    return load_state
+
+
+def _locate(accelerator: Any, input_dir: Any) -> tuple[Path, Party, Path | None]:
+    """The folder to load, who loads it, and the newest checkpoint after which automatic names have to go on."""
+    parent = _automatic_parent(accelerator) if accelerator.project_configuration.automatic_checkpoint_naming else None
+    if input_dir is not None:
+        folder = Path(os.path.expanduser(input_dir))
+        party = party_for(folder, accelerator.process_index)
+        newest = None
+        if parent is not None and folder.resolve().parent == parent.resolve():
+            newest = newest_complete(parent, _PREFIX, party)
+        return folder, party, newest
+    assert parent is not None
+    own = numbered(parent, _PREFIX)
+    party = party_for(parent / own[-1].name if own else parent, accelerator.process_index)
+    newest = newest_complete(parent, _PREFIX, party)
+    if newest is None:
+        raise _NoCheckpointError(f"{parent} holds no complete checkpoint.")
+    return newest, party, newest
+
+
+class _NoCheckpointError(CheckpointError, FileNotFoundError, IndexError):
+    """Scripts catch stock's errors for a missing or an empty folder, to start a new run."""
+
+
+def _go_on_from(accelerator: Any, loading: Loading, random_state: Path) -> None:
+    run = stored.as_record(loading.run, _Run)
+    notes = _notes(accelerator)
+    notes.saves = run.serial
+    notes.loading = loading if loading.is_waiting else None
+    if run.accumulation_step is not None:
+        accelerator.step = run.accumulation_step  # A rank that is new has no file of stock's for it.
+    if random_state.exists():
+        return
+    if (draws := loading.draws(run.rng)) is not None:
+        rng.restore(draws)
+    elif loading.has_own_files:
+        warn_once(f"{random_state} is missing, so random draws will differ from the saved run's.", any_rank=True)
+
+
+def patched_prepare_data_loader(stock: Method) -> Method:
+    @functools.wraps(stock)
+    def prepare_data_loader(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loading = _notes(self).loading
+        if loading is None or not loading.is_waiting:
+            return stock(self, *args, **kwargs)
+        place = len(self._dataloaders)
+        loaded_draws = rng.capture()
+        loader = stock(self, *args, **kwargs)
+        is_new = isinstance(loader, Loader) and len(self._dataloaders) > place
+        if not is_new:
+            return loader
+        was_served = loading.serve_late(_target(loader), place, self._custom_objects)
+        if was_served:
+            rng.restore(loaded_draws)  # Stock has drawn a seed for the sampler, as it had before the save.
+        return loader
+
+    return prepare_data_loader

@@ -1,0 +1,52 @@
+"""Which saved position belongs to which of a script's loaders.
+
+A resumed script may prepare its loaders in another order, later, or not at all. So they are paired by what their
+layouts have in common, and by their order only where that does not tell.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+from ..checkpoint.layout import Layout
+from ..checkpoint.position import Position
+
+
+def _resemblance(layout: Layout, position: Position) -> tuple[bool, ...]:
+    return (True,) if position.layout is None else layout.resembles(position.layout)
+
+
+def match(layouts: Sequence[Layout], saved: Mapping[int, Position]) -> dict[int, int]:
+    """For each loader that has a position, the number under which that was saved."""
+
+    def likelihood(pair: tuple[int, int]) -> tuple[tuple[bool, ...], bool]:
+        loader, number = pair
+        return _resemblance(layouts[loader], saved[number]), loader == number
+
+    pairs: dict[int, int] = {}
+    # The sort is stable, so equally likely pairs stay in the order of `prepare`.
+    for loader, number in sorted(product(range(len(layouts)), sorted(saved)), key=likelihood, reverse=True):
+        has_same_data = _resemblance(layouts[loader], saved[number])[0]
+        if has_same_data and loader not in pairs and number not in pairs.values():
+            pairs[loader] = number
+    # The rest have other data now. They are the same loaders only if none is missing.
+    loaders_left = [loader for loader in range(len(layouts)) if loader not in pairs]
+    numbers_left = [number for number in saved if number not in pairs.values()]
+    if len(loaders_left) == len(numbers_left):
+        pairs.update(zip(loaders_left, numbers_left, strict=True))
+    return pairs
+
+
+def match_late(layout: Layout, place: int, waiting: Mapping[int, Position]) -> int | None:
+    """The same for a loader that is prepared after the load, as the script's `place`th."""
+    resemblances = {number: _resemblance(layout, position) for number, position in waiting.items()}
+    best = max(resemblances.values())
+    alike = [number for number, resemblance in resemblances.items() if resemblance == best]
+    if not best[0]:
+        return None
+    if len(alike) == 1:
+        return alike[0]
+    # A script that prepares a new loader for each epoch has saved all of them, and goes on with the last.
+    in_use = [number for number in alike if waiting[number].is_mid_epoch and waiting[number].trains is not False]
+    if in_use:
+        return in_use[-1]
+    return place if place in alike and not all(waiting[number].trains for number in alike) else None

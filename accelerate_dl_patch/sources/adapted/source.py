@@ -1,0 +1,138 @@
+"""A loader of another library, iterated as it is and positioned through its adapter.
+
+Such a loader shards, batches and prefetches by itself, so the patch sees only batches. A place is the library's latest
+usable state, and the number of batches that were read since.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from ...checkpoint.layout import BY_THE_DATA, Layout
+from ...checkpoint.redeal import cursor_of
+from ...checkpoint.resume import Resume
+from ...checkpoint.states import AdaptedCursor, AdaptedHistory, AdaptedPlace
+from ...state import rng
+from ...state.snapshot import Snapshot
+from .. import epochs
+from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from .adapter import LoaderAdapter
+from .history import History, PassRecord
+from .reader import AdaptedReader
+from .resizable import ResizableAdapter
+
+
+class AdaptedSource(Source):
+    def __init__(self, adapter: LoaderAdapter, sharding: Sharding) -> None:
+        self.loader = adapter.loader
+        self.continues_after_break = adapter.continues
+        self.seeks = adapter.has_state()
+        self.state_methods = adapter.state_methods
+        self._adapter = adapter
+        self._own_part = sharding.own_part
+        self._history = History(adapter)
+        self._settings = adapter.pipeline_settings()
+        self._inherited = False
+
+    def layout(self) -> Layout:
+        loader = self.loader
+        layout = Layout(
+            kind=type(loader).__name__,
+            batch_size=getattr(loader, "batch_size", None),
+            workers=None if self._adapter.elastic else getattr(loader, "num_workers", None),
+            length=None,
+            elastic=self._adapter.elastic,
+            settings=self._settings,
+            label=type(getattr(loader, "dataset", loader)).__name__,
+        )
+        if self._own_part is None:
+            return layout
+        rank, world = self._own_part
+        return replace(layout, mode=BY_THE_DATA, rank=rank, world=world)
+
+    def set_epoch(self, epoch: int, asked: bool = True) -> None:
+        loader = self.loader
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
+        elif type(self._adapter) is LoaderAdapter and hasattr(loader, "dataset"):  # Libraries count for themselves.
+            epochs.set_epoch(loader, epoch)
+
+    def open(self, opening: Opening) -> Reader:
+        start: AdaptedHistory | None = opening.start
+        goal = self._goal(opening)
+        earlier_draws = opening.cursor.rng_log if opening.resume and opening.resume.exact else ()
+        log = rng.RngLog(LOGGED_READS * 2 + opening.read_ahead, earlier_draws)
+        if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
+            return AdaptedReader(self._adapter, self._history, opening, start, goal, log, PassRecord(opening.epoch))
+
+        restores = start is not None or self._inherited
+        start = start or self.carry_over()
+        self._inherited = False
+        launch = None
+        if restores:
+            launch = self._history.retrace(start, goal.anchor, opening.epoch, self.set_epoch)
+        record = self._history.begin(start, opening.epoch)
+        return AdaptedReader(self._adapter, self._history, opening, start, goal, log, record, launch)
+
+    def _goal(self, opening: Opening) -> AdaptedPlace:
+        """Where the pass has to begin."""
+        cursor: AdaptedCursor | None = opening.cursor
+        if opening.seek and cursor is not None:
+            if cursor.is_redealt and not cursor.place.is_end:
+                return self._resized_place(cursor, opening)
+            return cursor.place
+        if opening.start is not None and opening.start.origin is not None:
+            return opening.start.origin
+        return AdaptedPlace()
+
+    def _resized_place(self, cursor: AdaptedCursor, opening: Opening) -> AdaptedPlace:
+        """A place in an epoch that began with other ranks, workers or batch sizes."""
+        adapter = self._adapter
+        assert isinstance(adapter, ResizableAdapter)  # `obstacle_to` has seen to that.
+        assert cursor.remainder is not None and opening.resume is not None
+        place = cursor.place
+        if place.anchor is not None:
+            state = adapter.refitted(place.anchor.thaw(), opening.epoch)
+            return place._replace(anchor=Snapshot(state))
+        # The draw is one from the epoch's start, and may be the same on all ranks and at every resume.
+        seed = f"{rng.draw_seed(None)} {self.layout().rank} {opening.epoch} {opening.resume.position.step}"
+        state = adapter.state_for(cursor.remainder, opening.epoch, seed)
+        return AdaptedPlace(anchor=Snapshot(state))
+
+    def obstacle_to(self, resume: Resume) -> str | None:
+        cursor = cursor_of(resume.position)
+        if cursor is None or not cursor.is_redealt or not resume.position.is_mid_epoch:
+            return None
+        remainder = cursor.remainder
+        if remainder is None:  # This rank has nothing left to read.
+            return None
+        if not isinstance(self._adapter, ResizableAdapter):
+            obstacle: str | None = "this loader cannot read a part of a shard"
+        elif cursor.place.anchor is None and remainder.obstacle:
+            obstacle = remainder.obstacle
+        else:
+            obstacle = self._adapter.obstacle_to(remainder)
+        if obstacle is None:
+            return None
+        return f"the epoch began with other ranks, workers or batch sizes, and {obstacle}"
+
+    def carry_over(self) -> AdaptedHistory:
+        loaded = None
+        if self._history.is_blank and not self._inherited:
+            loaded = self._adapter.loaded_state()
+        history = self._history.capture()
+        if loaded is None:
+            return history
+        return replace(history, between=Snapshot(loaded))
+
+    def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
+        assert isinstance(resume.position.carry_over, AdaptedHistory)
+        self._history.adopt(resume.position.carry_over)
+        self._inherited = True
+
+    def load_own_state(self, state: Any) -> bool:
+        between = Snapshot(state)
+        self._adapter.restore(state)
+        self._history.adopt(replace(self._history.capture(), between=between, passes=()))
+        self._inherited = False
+        return True

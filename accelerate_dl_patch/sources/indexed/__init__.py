@@ -1,0 +1,1 @@
+"""Map-style data: its order, and dealing that to the ranks."""

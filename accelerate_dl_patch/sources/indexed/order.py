@@ -1,0 +1,234 @@
+"""One epoch's order of indices, and the quickest way to a place in it.
+
+For torch's own samplers the order is worked out as an array, with the same random draws, so any place in it is one
+slice away. A sampler with `state_dict` is asked for its state now and then, and is restored to the latest one. Any
+other sampler is run up to the place, which loads no sample.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import data_loader
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from ...batches import fingerprint
+from ...checkpoint.states import SamplerAnchor
+from ...sampler import FeistelSampler, Permutation
+from ...state import rng
+from ...state.declared import Declared, declares_state
+from ...state.snapshot import Snapshot
+from ..iterators import only_next
+
+_BLOCK = 1024  # the most indices turned into Python ints at a time; the first batch waits for fewer
+_ANCHOR_EVERY = 16  # steps
+_KEPT_ANCHORS = 16  # The sampler runs ahead of the position by the workers' prefetch.
+
+
+class Order:
+    """Entries read from a sampler's iterator: indices, or with `batched` whole batches of them."""
+
+    def __init__(self, entries: Iterator[Any], log: rng.RngLog, batched: bool = False) -> None:
+        self._entries = only_next(entries)
+        self._log = log
+        self._batched = batched
+        self._ahead: deque[Any] = deque()
+        self._read = 0
+        self.samples = 0
+        self.checksum = 0  # of the set of indices taken, to notice an order that another layout has changed
+
+    def peek(self, count: int) -> list[Any]:
+        if (missing := count - len(self._ahead)) > 0:
+            entries = self._log.run(self._read, self._next, missing)
+            self._read += len(entries)
+            self._ahead.extend(entries)
+        return list(islice(self._ahead, count))
+
+    def first(self, count: int) -> Sequence[Any]:
+        """Before anything is taken: the entries that pad the epoch's last step."""
+        return self.peek(count)
+
+    def anchor_before(self, samples: int) -> SamplerAnchor | None:
+        return None
+
+    def _next(self, count: int) -> list[Any]:
+        # Some batch samplers refill one list.
+        return [entry[:] if type(entry) is list else entry for entry in islice(self._entries, count)]
+
+    def take(self, count: int) -> list[Any]:
+        entries = self.peek(count)
+        for _ in entries:
+            self._ahead.popleft()
+        for indices in entries if self._batched else [entries]:
+            self._count(indices)
+        return entries
+
+    def _count(self, indices: Any) -> None:
+        self.samples += len(indices)
+        if len(indices) and isinstance(indices[0], Integral):
+            self.checksum += sum(map(hash, zip(indices)))
+
+    def skip(self, samples: int) -> None:
+        goal = self.samples + samples
+        while self.samples < goal and self.peek(1):
+            if not self._batched:
+                # Stop wherever the earlier run drew, so that this one gets the same draw.
+                to_draws = (place - self.samples for place in self._log.earlier if place > self.samples)
+                self.take(min(goal - self.samples, 64 * _BLOCK, *to_draws))
+            elif len(self._ahead[0]) <= goal - self.samples:
+                self.take(1)
+            else:  # Another batch size ended inside this batch.
+                batch = self._ahead[0]
+                cut = goal - self.samples
+                self._ahead[0] = batch[cut:]
+                self._count(batch[:cut])
+
+
+class AnchoredOrder(Order):
+    """The order of a sampler that has `state_dict`."""
+
+    def __init__(self, entries: Iterator[Any], log: rng.RngLog, batched: bool, sampler: Any) -> None:
+        super().__init__(entries, log, batched)
+        self._sampler = Declared(sampler)
+        self._anchors: deque[SamplerAnchor] = deque(maxlen=_KEPT_ANCHORS)
+        self._head: list[Any] | None = None
+        self._reads = 0
+
+    def first(self, count: int) -> Sequence[Any]:
+        if self._head is None:
+            self._head = self.peek(count)
+        return self._head
+
+    def _next(self, count: int) -> list[Any]:
+        self._reads += 1
+        # Before its first entry, a sampler's state may still be that of the epoch before.
+        is_due = self._reads % _ANCHOR_EVERY == 2 and not self._ahead
+        state = self._sampler.state() if is_due else None
+        snapshot = None if state is None else Snapshot(state)
+        entries = super()._next(count)
+        if snapshot is not None and len(entries) == count:
+            following = (count, fingerprint(entries))
+            head = self._head or []
+            self._anchors.append(SamplerAnchor(snapshot, self._read, self.samples, self.checksum, following, head))
+        return entries
+
+    def anchor_before(self, samples: int) -> SamplerAnchor | None:
+        return next((anchor for anchor in reversed(self._anchors) if anchor.samples <= samples), None)
+
+    def go_on_from(self, anchor: SamplerAnchor) -> bool:
+        """The sampler has loaded the anchor's state. Returns whether that has really brought it there."""
+        self._read = anchor.entries
+        self.samples = anchor.samples
+        self.checksum = anchor.checksum
+        self._head = anchor.head
+        self._anchors.append(anchor)
+        count, checksum = anchor.following
+        return fingerprint(self.peek(count)) == checksum
+
+
+class _Head(Sequence[int]):
+    """Worked out only if the epoch gets to its last step."""
+
+    def __init__(self, indices: Any, count: int) -> None:
+        self._indices = indices
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: Any) -> Any:
+        return list(self)[place]
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._indices[0 : self._count])
+
+
+class ArrayOrder(Order):
+    """An order with random access. `at_end` does what the sampler does once it is exhausted."""
+
+    def __init__(self, indices: Any, at_end: Callable[[], object] | None = None) -> None:
+        self._indices = indices
+        self._at_end = at_end
+        self._block: list[int] = []
+        self._block_start = self.samples = self.checksum = 0
+
+    def peek(self, count: int) -> list[Any]:
+        first = self.samples - self._block_start
+        if first + count > len(self._block):
+            size = max(count, min(2 * max(count, len(self._block)), _BLOCK))
+            block = self._indices[self.samples : self.samples + size]
+            self._block = list(block) if isinstance(block, range) else block.tolist()
+            self._block_start = self.samples
+            first = 0
+        return self._block[first : first + count]
+
+    def first(self, count: int) -> Sequence[Any]:
+        return _Head(self._indices, min(count, len(self._indices)))
+
+    def take(self, count: int) -> list[Any]:
+        indices = self.peek(count)
+        self.samples += len(indices)
+        if len(indices) < count and self._at_end:
+            self._at_end()
+            self._at_end = None
+        return indices
+
+    def skip(self, samples: int) -> None:
+        self.samples = min(self.samples + samples, len(self._indices))
+
+
+def _shuffled(size: int, generator: torch.Generator) -> np.ndarray:
+    # The permutation does not depend on the dtype, and the narrow one is faster.
+    return torch.randperm(size, generator=generator, dtype=torch.int32 if size < 2**31 else torch.int64).numpy()
+
+
+def _random_order(sampler: Any, seedable: bool) -> ArrayOrder:
+    size = len(sampler.data_source)
+    generator = sampler.generator
+    if seedable:
+        generator = sampler.generator = generator or torch.Generator()
+        generator.manual_seed(sampler.epoch + sampler.initial_seed)
+    elif generator is None:
+        return ArrayOrder(_shuffled(size, torch.Generator().manual_seed(rng.draw_seed(None))))
+
+    def at_end() -> None:
+        _shuffled(size, generator)  # RandomSampler draws one more, which the next epoch's order depends on.
+        if seedable:
+            sampler.set_epoch(sampler.epoch + 1)
+
+    return ArrayOrder(_shuffled(size, generator), at_end)
+
+
+def iterates_like(sampler: Any, kind: type) -> bool:
+    return getattr(type(sampler), "__iter__", None) is kind.__iter__  # type: ignore[attr-defined]
+
+
+def order_of(sampler: Any, log: rng.RngLog) -> Order:
+    """What `iter(sampler)` yields, with the same random draws."""
+    if iterates_like(sampler, SequentialSampler):
+        return ArrayOrder(range(len(sampler.data_source)))
+    if iterates_like(sampler, FeistelSampler):
+        return ArrayOrder(Permutation(sampler.size, sampler.seed, sampler.epoch))
+    seedable = type(sampler) is getattr(data_loader, "SeedableRandomSampler", None)
+    if seedable or iterates_like(sampler, RandomSampler):
+        on_cpu = torch.get_default_device().type == "cpu"
+        if on_cpu and not sampler.replacement and sampler.num_samples == len(sampler.data_source):
+            return _random_order(sampler, seedable)
+    return order_from(iter(sampler), sampler, log, batched=False)
+
+
+def order_from(entries: Iterator[Any], sampler: Any, log: rng.RngLog, batched: bool) -> Order:
+    if declares_state(sampler):
+        return AnchoredOrder(entries, log, batched, sampler)
+    return Order(entries, log, batched)
+
+
+def order_of_all_replicas(sampler: DistributedSampler) -> Order:
+    size = len(sampler.dataset)  # type: ignore[arg-type]
+    if not sampler.shuffle:
+        return ArrayOrder(range(size))
+    return ArrayOrder(_shuffled(size, torch.Generator().manual_seed(sampler.seed + sampler.epoch)))

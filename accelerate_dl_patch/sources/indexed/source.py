@@ -1,0 +1,286 @@
+"""Map-style datasets: the position is a count of samples, and seeking loads none of them.
+
+To resume, the samplers are wound back to how the epoch found them. They then give the same order, in which the count
+is a place. As the count is of all ranks' samples, it also holds under another world size or batch size.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.data_loader import BatchSamplerShard
+from torch.utils.data import DataLoader
+
+from ...checkpoint.layout import BY_THE_DATA, INDEXED, Layout
+from ...checkpoint.resume import REMEDY, Resume
+from ...checkpoint.states import IndexedCarryOver, IndexedCursor, IndexedStart, Snapshots, WorkerSnapshot
+from ...checkpoint.stored import thaw
+from ...errors import CheckpointError
+from ...messages import explain, warn_unless_explained
+from ...settings import settings
+from ...state import rng
+from ...state.attributes import Attributes, ChangedAttributes, warn_of_losses
+from ...state.effects import SideEffects
+from .. import epochs
+from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from ..workers import Workers
+from .dealer import Dealer, Samplers
+from .fetcher import DatasetState, Fetcher
+from .reader import IndexedReader, Loading
+
+
+class IndexedSource(Source):
+    jumps = True
+
+    def __init__(self, loader: DataLoader, sharding: Sharding) -> None:
+        self.loader = loader
+        self._sharding = sharding
+        samplers = Samplers(loader)
+        ordering = (samplers.own, SimpleNamespace(generator=loader.generator))
+        self._samplers = ChangedAttributes(ordering, skip=loader.dataset, declared=True)
+        self._dataset_state = DatasetState(loader.dataset)
+        self._loading = Loading(Workers(loader))
+        self._effects = self._find_effects()
+        self._inherited = False
+        self._prepared_length = self._length()
+        # A shard wrapper inside the user's own batch sampler pads where the patch cannot see.
+        shards = [sampler for sampler in epochs.samplers_of(loader) if isinstance(sampler, BatchSamplerShard)]
+        self.knows_padding = all(shard is samplers.shard for shard in shards)
+
+    def _find_effects(self) -> SideEffects:
+        collate = self.loader.collate_fn
+        return SideEffects(collate, (collate, None if self._dataset_state.declared.works else self.loader.dataset))
+
+    def _fetcher(self) -> Fetcher:
+        if self._effects.collate is not self.loader.collate_fn:
+            self._effects = self._find_effects()
+        return Fetcher(self.loader, self._effects, self._dataset_state)
+
+    def _length(self) -> int | None:
+        try:
+            return len(self.loader.dataset)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):
+            return None
+
+    def layout(self) -> Layout:
+        samplers = Samplers(self.loader)
+        share = samplers.share()
+        dataset = self.loader.dataset
+        layout = Layout(
+            kind=INDEXED,
+            batch_size=share.size or None,
+            workers=self.loader.num_workers,
+            length=self._length(),
+            elastic=self.knows_padding,
+            shares=share.count,
+            world=share.count,
+            rank=share.index,
+            split_batches=samplers.splits_batches,
+            prepared_length=self._prepared_length,
+            length_follows_epoch=hasattr(dataset, "set_epoch"),
+            label=f"{type(dataset).__name__}, {'random' if _shuffles(samplers) else 'in order'}",
+        )
+        if self._sharding.own_part is not None and not samplers.distributed:
+            index, count = self._sharding.own_part
+            return replace(layout, mode=BY_THE_DATA, world=count, rank=index, elastic=False)
+        if hasattr(samplers.own, "dp_size") and share.count == 1:
+            # Trainer's `batch_rebalance` switches Accelerate's shard wrapper off, and deals the batches out itself.
+            ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+            return replace(layout, elastic=False, settings={"the batch sampler's number of ranks": ranks})
+        return layout
+
+    def epoch_samples(self) -> int | None:
+        samplers = Samplers(self.loader)
+        # The sampler, not the dataset, says how many samples an epoch has.
+        return len(samplers.own.sampler) if samplers.flat and not samplers.distributed else self._length()
+
+    def set_epoch(self, epoch: int, asked: bool = True) -> None:
+        epochs.set_epoch(self.loader, epoch, asked)
+
+    def own_draws(self) -> Any:
+        return self._effects.capture(own_rng=False).generators
+
+    def is_steered_by_script(self) -> bool:
+        return bool(self._samplers.set_by_script)
+
+    # Beginning a pass
+
+    def _begin(self, samplers: Samplers, draws_seed: bool, has_workers: bool) -> Iterator[Any] | None:
+        """The calls and draws of torch's `iter(loader)`, in its order."""
+        begun = samplers.begin()
+        if draws_seed:
+            self._loading.workers.draw_seed()
+            if has_workers:
+                begun = samplers.begin()
+        return begun
+
+    def _new_dealer(self, start: IndexedStart, log: rng.RngLog) -> Dealer:
+        samplers = Samplers(self.loader)
+
+        def begin() -> Dealer:
+            begun = self._begin(samplers, start.draws_seed, start.has_workers)
+            return Dealer(samplers, samplers.order(begun, log))
+
+        if not (self._samplers.were_restored and start.samplers.declared):
+            return begin()
+        before = rng.capture()
+        dealer = begin()
+        if dealer.head:
+            return dealer
+        # A sampler that has loaded a state from the end of a pass may first give that pass's empty rest.
+        rng.restore(before)
+        self._samplers.rewind(replace(start.samplers.for_any_rank(), declared={}))
+        return begin()
+
+    @property
+    def _prefetch(self) -> int:
+        return self.loader.num_workers * (self.loader.prefetch_factor or 0)
+
+    def idle(self) -> None:
+        samplers = Samplers(self.loader)
+        self._samplers.begin_reading()
+        begun = self._begin(samplers, not self._loading.workers.carry_on, self.loader.num_workers > 0)
+        if self.loader.num_workers:  # torch would prefetch, and samplers draw on their first index.
+            Dealer(samplers, samplers.order(begun, rng.RngLog(0))).jump(self._prefetch)
+
+    def open(self, opening: Opening) -> Reader:
+        self._dataset_state.note_first()
+        log_length = LOGGED_READS + opening.read_ahead + self._prefetch
+        order_log = rng.RngLog(log_length, opening.cursor.order_log if opening.cursor else ())
+        reader = self._open_anew(opening, order_log) if opening.resume is None else self._open_again(opening, order_log)
+        self._inherited = False
+        return reader
+
+    def _open_anew(self, opening: Opening, order_log: rng.RngLog) -> IndexedReader:
+        workers = self._loading.workers
+        start = IndexedStart(
+            samplers=self._samplers.capture(),
+            draws_seed=not workers.carry_on,
+            has_workers=self.loader.num_workers > 0,
+            workers=self._lasting_snapshots(),
+        )
+        self._samplers.forget_the_script()
+        self._samplers.begin_reading()
+        dealer = self._new_dealer(start, order_log)
+        start = replace(start, seeding=workers.seeding)
+        reader = IndexedReader(self.loader, self._fetcher(), self._loading, dealer, start, order_log)
+        reader.open(opening.epoch, start.workers if self._inherited else (), 0, rng.RngLog(opening.read_ahead))
+        return reader
+
+    def _open_again(self, opening: Opening, order_log: rng.RngLog) -> IndexedReader:
+        resume = opening.resume
+        assert resume is not None
+        start: IndexedStart = opening.start
+        cursor: IndexedCursor = opening.cursor
+        rewound = self._samplers.rewind(_attributes_for(resume, start.samplers))
+        dealer = self._dealer_at_anchor(opening, order_log) or self._dealer_at_top(start, order_log)
+        if opening.seek:
+            dealer.order.skip(cursor.samples - dealer.order.samples)
+            if not _is_at(dealer, cursor) and _starts_over(resume):
+                self._samplers.rewind(_attributes_for(resume, start.samplers))
+                dealer = self._dealer_at_top(start, order_log)
+
+        if not resume.exact:  # The draws cannot go on, but ranks must not share theirs.
+            seed = hash((cursor.samples, opening.epoch, Samplers(self.loader).share().index)) % 2**32
+            start = replace(start, seeding=rng.generator_bytes(torch.Generator().manual_seed(seed)), workers=())
+        self._loading.workers.reset(start.seeding)
+        reader = IndexedReader(self.loader, self._fetcher(), self._loading, dealer, start, order_log)
+        reader.on_catching_up = lambda precisely: self._catch_up(resume, rewound, precisely)
+        read_log = rng.RngLog(opening.read_ahead, cursor.read_log if resume.exact else ())
+        if opening.seek and resume.exact:
+            reader.open(opening.epoch, cursor.workers, cursor.turn, read_log)
+        else:
+            reader.open(opening.epoch, start.workers, 0, read_log)
+        return reader
+
+    def _dealer_at_top(self, start: IndexedStart, log: rng.RngLog) -> Dealer:
+        with self._samplers.generators.only(start.samplers.generators):
+            return self._new_dealer(start, log)
+
+    def _dealer_at_anchor(self, opening: Opening, log: rng.RngLog) -> Dealer | None:
+        """From the sampler's own state, if it has one that seeks."""
+        resume = opening.resume
+        assert resume is not None
+        if not opening.seek or opening.cursor.anchor is None or resume.resized_from is not None:
+            return None
+        samplers = Samplers(self.loader)
+        before = rng.capture()
+        if opening.start.draws_seed:
+            self._loading.workers.draw_seed()
+        if (order := samplers.order_at(opening.cursor.anchor, log)) is not None:
+            return Dealer(samplers, order)
+        rng.restore(before)
+        self._samplers.rewind(_attributes_for(resume, opening.start.samplers))
+        return None
+
+    def _catch_up(self, resume: Resume, rewound: Any, precisely: bool) -> None:
+        carry_over = resume.position.carry_over
+        if isinstance(carry_over, IndexedCarryOver):
+            saved = _attributes_for(resume, carry_over.samplers)
+            self._samplers.catch_up(rewound, saved)
+            if precisely:  # Indices are taken from a sampler in blocks, so its counters may be further on.
+                self._samplers.overrule(saved, counters=False)
+            if precisely and carry_over.dataset and self._dataset_state.moves_with_reading:
+                self._dataset_state.load(carry_over.dataset.thaw())  # with what the script had changed
+
+    # From one epoch to the next
+
+    def _lasting_snapshots(self) -> Snapshots:
+        return self._loading.snapshots if self.loader.persistent_workers or not self.loader.num_workers else ()
+
+    def carry_over(self) -> IndexedCarryOver:
+        workers = self._loading.workers
+        samplers = self._samplers.capture()
+        warn_of_losses(samplers)
+        seeding = workers.seeding if workers.carry_on else None
+        return IndexedCarryOver(samplers, seeding, self._lasting_snapshots(), self._dataset_state.if_changed())
+
+    def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
+        carry_over = resume.position.carry_over
+        assert isinstance(carry_over, IndexedCarryOver)
+        self._samplers.forget_the_script()
+        self._samplers.restore(_attributes_for(resume, carry_over.samplers), leave=registered)
+        self._loading.workers.reset(carry_over.seeding if resume.exact else None)
+        self._loading.snapshots = carry_over.workers if resume.exact else ()
+        self._inherited = self.loader.num_workers > 0
+        # The training process's objects are restored now, so that what the script sets next is not overwritten.
+        restores_itself = any(each is self.loader.dataset for each in registered)
+        if not self.loader.num_workers and any(self._loading.snapshots):
+            saved = thaw(next(filter(None, self._loading.snapshots)), WorkerSnapshot)
+            self._fetcher().restore(replace(saved, dataset=None) if restores_itself else saved)
+        if carry_over.dataset and resume.same_data and not restores_itself:
+            self._dataset_state.load(carry_over.dataset.thaw())
+
+
+def _shuffles(samplers: Samplers) -> bool:
+    return type(samplers.innermost).__name__ != "SequentialSampler"
+
+
+def _attributes_for(resume: Resume, saved: Attributes) -> Attributes:
+    if not resume.same_data:
+        return saved.for_other_data()
+    return saved.for_any_rank() if resume.borrowed else saved
+
+
+def _is_at(dealer: Dealer, cursor: IndexedCursor) -> bool:
+    """Whether the order has given the same samples so far as it did in the saved run."""
+    return (dealer.order.samples, dealer.order.checksum) == (cursor.samples, cursor.checksum)
+
+
+def _starts_over(resume: Resume) -> bool:
+    """The sampler has given another order than in the saved run. Raises, or warns and says what to do."""
+    if resume.resized_from is None or not resume.continues:
+        warn_unless_explained(
+            "The sampler gives another order than in the saved run, so samples of this epoch are lost or repeated. "
+            "It is unseeded, or its order depends on a setting that has changed, as group_by_length's does on the "
+            "batch size and on gradient accumulation. Resume with the checkpoint's settings until the epoch ends."
+        )
+        return False
+    cause = "The sampler's order depends on the batch size or on the ranks, so the rest of this epoch cannot be found."
+    if settings.on_mismatch == "raise":
+        raise CheckpointError(f"{cause} {REMEDY}")
+    explain(f"{cause} The epoch starts again.")
+    return True

@@ -1,0 +1,1 @@
+"""Iterable datasets: reading them, and getting back to a place in them."""

@@ -1,0 +1,131 @@
+"""One copy of a stream, sample by sample: getting to a place in it, and remembering the way there.
+
+A stream's `state_dict` may be costly, so it is taken only every few batches, as an *anchor*. A place is the latest
+anchor and the number of samples since. A stream without state has no anchor, and its place is a count from the top.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ...checkpoint.states import Ending, WorkerSnapshot, WorkerState
+from ...checkpoint.stored import freeze, thaw
+from ...state import rng
+from ...state.attributes import Attributes, ChangedAttributes
+from ...state.declared import Declared
+from ...state.effects import Effects, SideEffects
+from ...state.snapshot import Snapshot
+from .. import epochs
+from ..iterators import only_next
+from .kind import PipeSetup, StreamKind
+
+
+class StreamCopy:
+    def __init__(self, dataset: Any, kind: StreamKind, attributes: ChangedAttributes) -> None:
+        self.dataset = dataset
+        self.attributes = attributes
+        self.effects: SideEffects | None = None  # of the collator, which are saved along with the stream
+        self.own_rng = False
+        self.state = WorkerState()
+        self.ended = False
+        self.rewound: Any = None  # from `ChangedAttributes.rewind`
+        self._kind = kind
+        self._declared = Declared(dataset)
+        self._declared_iterator = Declared(None)
+        self._samples: Iterator[Any] = iter(())
+        self._epoch = 0
+        self._trusted = True
+
+    def open(self, epoch: int, setup: PipeSetup | None, goal: WorkerState, restore: bool) -> None:
+        """Begin a pass at the anchor before `goal`. With `restore`, it first takes on what `goal` had started from."""
+        start = goal.start
+        if start is None:
+            start = self.carry_over()
+        elif restore:
+            inherited = thaw(start, WorkerSnapshot)
+            self._inherit(inherited, walk_to_end=goal.anchor is None)
+            if inherited.is_taken_over:
+                start = freeze(replace(thaw(self.carry_over(), WorkerSnapshot), ending=inherited.ending))
+        self.attributes.begin_reading()
+        self._begin(epoch, setup, goal._replace(start=start))
+
+    def _begin(self, epoch: int, setup: PipeSetup | None, goal: WorkerState) -> None:
+        epochs.set_dataset_epoch(self.dataset, epoch, asked=False)
+        self._trusted = self._kind.begin_pass(self.dataset, setup)
+        anchor = thaw(goal.anchor, WorkerSnapshot) if goal.anchor else WorkerSnapshot()
+        if anchor.dataset is not None:
+            self._kind.load_state(self.dataset, anchor.dataset)
+        iterator = iter(self.dataset)
+        if anchor.iterator is not None:
+            iterator.load_state_dict(anchor.iterator)
+        self._restore_effects(anchor)
+        self._samples = only_next(iterator)
+        self._declared_iterator = Declared(None if iterator is self.dataset else iterator)
+        self._epoch = epoch
+        self.ended = False
+        self.state = goal._replace(samples=goal.anchored)
+
+    def take(self, count: int) -> list[Any]:
+        samples = list(islice(self._samples, count))
+        self.ended = len(samples) < count
+        self.state = WorkerState(self.state.samples + len(samples), *self.state[1:])
+        return samples
+
+    def set_anchor(self) -> None:
+        """Here, if the stream has a state."""
+        # A state may be lazy before the first sample, and may mean anything after the last.
+        if not self._trusted or self.ended or self.state.samples == self.state.anchored:
+            return
+        own = self._declared.state()
+        iterators = self._declared_iterator.state()
+        if own is not None or iterators is not None:
+            anchor = WorkerSnapshot(**vars(self._capture_effects()), dataset=own, iterator=iterators)
+            self.state = self.state._replace(anchored=self.state.samples, anchor=freeze(anchor))
+
+    @property
+    def problem(self) -> str | None:
+        return self._declared.problem or self._declared_iterator.problem
+
+    # From one pass to the next
+
+    def carry_over(self) -> Snapshot:
+        """What this copy passes on to its next pass."""
+        has_failed = self._declared.problem is not None or self.attributes.were_restored  # in this run or the saved one
+        keeps_own = self._kind.keeps_own_state(self.dataset) and not has_failed
+        ending = None
+        # A state from after the end may mean "finished" or "start over". Reading up to the end again is safe.
+        if keeps_own and self.state.anchor is not None and self._kind.goes_on_from_its_end(self.dataset):
+            ending = Ending(self._epoch, self.state._replace(head=None, start=None), self.ended)
+        attributes = None if keeps_own else self.attributes.capture()
+        return freeze(WorkerSnapshot(**vars(self._capture_effects()), attributes=attributes, ending=ending))
+
+    def take_over(self, inherited: WorkerSnapshot, registered: bool) -> Snapshot:
+        """At a load: restore what needs no reading, so that what the script sets next is kept. Returns the rest."""
+        self.attributes.forget_the_script()
+        if inherited.attributes is not None and not registered:
+            self.attributes.restore(inherited.attributes)
+        self._restore_effects(inherited)
+        return freeze(WorkerSnapshot(ending=None if registered else inherited.ending))
+
+    def _inherit(self, inherited: WorkerSnapshot, walk_to_end: bool) -> None:
+        if inherited.attributes is not None:
+            self.rewound = self.attributes.rewind(inherited.attributes)
+        elif self.attributes.were_restored and not inherited.is_taken_over:
+            # The first pass began before the stream's `state_dict` was seen to fail, and so recorded no attributes.
+            self.rewound = self.attributes.rewind(Attributes())
+        if inherited.ending is not None and walk_to_end:
+            epoch, state, ran_out = inherited.ending
+            with rng.Rerun(rng.capture()).active():
+                self._begin(epoch, None, state)
+                # It may have grown since, and has to get to its end all the same.
+                for _ in islice(self._samples, None if ran_out else state.samples - state.anchored):
+                    pass
+        self._restore_effects(inherited)
+
+    def _capture_effects(self) -> Effects:
+        return Effects() if self.effects is None else self.effects.capture(self.own_rng)
+
+    def _restore_effects(self, saved: Effects) -> None:
+        if self.effects is not None:
+            self.effects.restore(saved, self.own_rng)

@@ -1,0 +1,20 @@
+"""Streams of the `datasets` library.
+
+A stream is a tree of steps: sources at the leaves, and `map`, `shuffle` and the like above them. Each step has a part
+in the stream's state. Some parts are incomplete and some are slow to restore, so the patch swaps those steps for
+subclasses that yield the same rows.
+
+    kind.py       this kind's row in the table of streams
+    streams.py    finding the streams in a dataset, and mending them
+    pipeline.py   which steps are swapped
+    tree.py       walking and copying the tree
+    shuffle.py    a shuffle buffer that keeps its content in the state
+    orders.py     the orders in which that buffer is emptied
+    rebatch.py    a miscount in the state of the step that cuts tables
+    seeking/      a source that resumes in the middle of a file
+    seeds.py      giving an unseeded stream the order of an earlier run
+    files.py      reading only some of a stream's files
+
+Only `kind.py`, `streams.py` and `tree.py` may be imported before the script has imported `datasets`. The library has no
+public interface for any of this, so its private names are used here, and nowhere outside this folder.
+"""

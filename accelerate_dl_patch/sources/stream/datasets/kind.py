@@ -1,0 +1,117 @@
+"""Streams of the `datasets` library, on their own or inside a user's wrapper such as a packer.
+
+How such a stream is split over ranks is plain to see, and can be done again for any rank. That is what lets it resume
+in mid-epoch on other hardware.
+"""
+
+import copy
+import zlib
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from ....checkpoint.layout import BY_FILE, BY_NODE
+from ....checkpoint.states import Lane
+from ..kind import FileLimit, FileQueue, OwnSplit, PipeSetup, StreamKind
+from . import streams, tree
+from .streams import streams_in
+
+
+class DatasetsKind(StreamKind):
+    def matches(self, dataset: Any) -> bool:
+        return bool(streams_in(dataset))
+
+    def own_split(self, dataset: Any) -> OwnSplit | None:
+        nodes = streams.node_count(dataset)
+        return OwnSplit(BY_NODE, nodes) if nodes > 1 else None
+
+    def size(self, dataset: Any) -> Any:
+        return f"{dataset.n_shards} shards" if streams.is_hf_stream(dataset) else None
+
+    def whole_size(self, dataset: Any) -> Any:
+        return " and ".join(f"{stream._ex_iterable.num_shards} shards" for stream in streams_in(dataset))
+
+    def label(self, dataset: Any) -> str:
+        names = [name for stream in streams_in(dataset) for name in _file_names(stream._ex_iterable)]
+        return f"{type(dataset).__name__} {zlib.crc32(repr(sorted(names)).encode()):x}"
+
+    def goes_on_from_its_end(self, dataset: Any) -> bool:
+        return not streams.is_hf_stream(dataset)
+
+    def begin_pass(self, dataset: Any, setup: PipeSetup | None) -> bool:
+        return streams.make_resumable(dataset)
+
+    def load_state(self, dataset: Any, state: Any) -> None:
+        streams.load_state_once(dataset, state)
+
+    def seeking_note(self, dataset: Any) -> str | None:
+        return streams.seek_limits(dataset)
+
+    def order(self, dataset: Any) -> Any:
+        seeds = streams.seeds_of(dataset)
+        return seeds if any(seeds) else None
+
+    def restore_order(self, dataset: Any, whole: Any, part: tuple[int, int] | None, order: Any) -> None:
+        if streams.seeds_of(whole) == order or not streams.with_seeds(whole, order):
+            return
+        if dataset is not whole and part is not None:  # Other files are this rank's now.
+            index, count = part
+            cut_anew = vars(whole.shard(num_shards=count, index=index))
+            vars(dataset).update({name: cut_anew[name] for name in ("_ex_iterable", "_shuffling") if name in cut_anew})
+
+    def possible_splits(self, dataset: Any, may_dispatch: bool) -> tuple[str, ...]:
+        is_by_node = any(stream._distributed for stream in streams_in(dataset))
+        if not streams.is_hf_stream(dataset):
+            return (BY_NODE,) if is_by_node else ()
+        # Accelerate splits by file only where it may not dispatch.
+        return (BY_NODE, BY_FILE) if is_by_node or may_dispatch else (BY_FILE, BY_NODE)
+
+    def copy(self, dataset: Any) -> Any:
+        # A stream's copy shares its functions and its data, which may be large or may not be copyable.
+        return copy.deepcopy(dataset, {id(stream): _clone(stream) for stream in streams_in(dataset)})
+
+    def copy_for(self, whole: Any, lane: Lane) -> Any:
+        dataset = self.copy(whole)
+        if lane.order is not None:
+            streams.with_seeds(dataset, lane.order)
+        for stream in streams_in(dataset):
+            if stream._distributed or stream is dataset:
+                stream._distributed = _node_split(stream, lane) if lane.split == BY_NODE else None
+        return dataset.shard(num_shards=lane.world, index=lane.rank) if lane.split == BY_FILE else dataset
+
+    def limit_files(self, dataset: Any, limit: FileLimit) -> None:
+        if streams.is_hf_stream(dataset):  # What a wrapper makes of other files is not known.
+            from . import files
+
+            files.limit_files(dataset, limit)
+
+    def file_queues(self, dataset: Any, state: Any) -> list[FileQueue] | None:
+        if not streams.is_hf_stream(dataset):
+            return None
+        from . import files
+
+        return files.file_queues(dataset, state)
+
+
+def _node_split(stream: Any, lane: Lane) -> Any:
+    if stream._distributed:  # It may have a strategy of the script's choosing.
+        return replace(stream._distributed, rank=lane.rank, world_size=lane.world)
+    return import_module("datasets.iterable_dataset").DistributedConfig(rank=lane.rank, world_size=lane.world)
+
+
+def _clone(stream: Any) -> Any:
+    clone = object.__new__(type(stream))  # `copy.copy` would give both the same attributes.
+    vars(clone).update(vars(stream), _ex_iterable=_clone_steps(stream._ex_iterable), _starting_state_dict=None)
+    return clone
+
+
+def _clone_steps(step: Any) -> Any:
+    """Each step of a pipeline keeps its state in itself."""
+    return tree.with_children(step, [_clone_steps(child) for child in tree.children(step)])
+
+
+def _file_names(pipeline: Any) -> list[str]:
+    """Without their folders, which may differ from node to node."""
+    arguments = [value for source in tree.sources(pipeline) for value in getattr(source, "kwargs", {}).values()]
+    entries = [entry for value in arguments if isinstance(value, list) for entry in value]
+    return [entry.rpartition("/")[2] for entry in entries if isinstance(entry, str)]

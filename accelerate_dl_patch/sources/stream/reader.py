@@ -1,0 +1,148 @@
+"""One pass over a stream: its workers take turns, and each batch comes with the state of all of them.
+
+A resume opens each worker at its anchor, lets it read up to the position, and goes on with the one whose turn it was.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from itertools import chain, cycle, islice
+from typing import Any
+
+from ...checkpoint.encoding import is_loadable
+from ...checkpoint.states import Snapshots, StreamCursor, StreamStart, WorkerState
+from ...messages import replaying, warn_once
+from ...state import rng
+from ...state.snapshot import Snapshot
+from ..contract import REPLAY_ADVICE, Item, Reader
+from ..workers import Task
+from .worker import Goal, Report, StreamWorker, updated
+
+Call = tuple[int, str, Any]  # a worker's number, a task of `StreamWorker`, and its argument
+Run = Callable[[Generator[Call, None, None]], Generator[Any, None, None]]  # from calls to their replies, in order
+_Cursor = tuple[tuple[WorkerState, ...], int]  # each worker's state, and whose turn it is
+
+_CATCH_UP_BATCHES = 8  # per task, so that the progress bar moves and the loader's timeout holds
+
+
+def routed(calls: Iterator[Call], processes: int, as_guests: bool) -> Generator[Task, None, None]:
+    """torch hands tasks to its processes strictly in turn, so those that a call is not meant for get None."""
+    turn = 0
+    for number, name, argument in calls:
+        yield from [None] * ((number - turn) % processes)
+        yield ("task", number, name, argument) if as_guests else (name, argument)
+        turn = number + 1
+
+
+class StreamReader(Reader):
+    """The source says who reads, by calling `read_here` or `read_through`."""
+
+    def __init__(
+        self, start: StreamStart, goals: list[Goal], template: StreamCursor, per_batch: int, log: rng.RngLog
+    ) -> None:
+        """`template` gives the first turn, and what this pass's cursors say of other hardware."""
+        self._start = start
+        self._goals = goals
+        self._template = template
+        self._log = log
+        self.cursor = (tuple(goal.state for goal in goals), template.turn)
+        self.on_catching_up: Callable[[bool], None] | None = None
+        self.on_end: Callable[[Snapshots], None] | None = None
+        self._batches_behind = 0
+        for _, _, state, _, old_share in goals:
+            size = old_share.total if old_share else per_batch
+            self._batches_behind = max(self._batches_behind, -((state.anchored - state.samples) // size))
+            self.replays = self.replays or (state.samples >= size and state.anchor is None)
+        if self.replays:
+            warn_once(REPLAY_ADVICE)
+
+    @property
+    def start(self) -> StreamStart:
+        return self._start
+
+    def _rounds(self, count: int, unit: str) -> Any:
+        return replaying(count, unit) if self.replays else range(count)
+
+    def read_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> None:
+        """With a single worker, which shares the training process's generators."""
+        self.items = self._from_here(worker, pin)
+
+    def read_through(self, run: Run, is_persistent: bool) -> None:
+        self.items = self._from_workers(run, is_persistent)
+
+    def _from_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> Generator[Item, None, None]:
+        stream = worker.stream
+        worker.open(self._goals[0])
+        for _ in self._rounds(self._batches_behind, "batch"):
+            self._log.run(stream.state.samples, worker.catch_up)
+        self.cursor = ((stream.state,), 0)
+        while (read := self._log.run(stream.state.samples, worker.read)) is not None:
+            yield Item(pin(read.batch) if pin else read.batch, read.rows, read.keep, ((stream.state,), 0))
+
+    def _from_workers(self, run: Run, is_persistent: bool) -> Generator[Item, None, None]:
+        count = len(self._goals)
+        if not count:  # More ranks have come than there are lanes.
+            return
+        rounds = -(-self._batches_behind // _CATCH_UP_BATCHES)
+        replies = run(self._calls(rounds, is_persistent))
+        try:
+            states = [WorkerState()] * count
+            for _ in chain(["opening"], self._rounds(rounds, f"{_CATCH_UP_BATCHES * count} batches")):
+                states = [updated(state, next(replies)[1].content.news) for state in states]
+            self.cursor = (tuple(states), self._template.turn)
+            yield from self._batches(replies, states)
+        finally:
+            replies.close()
+
+    def _turns(self) -> Iterator[int]:
+        return islice(cycle(range(len(self._goals))), self._template.turn, None)
+
+    def _calls(self, rounds: int, is_persistent: bool) -> Generator[Call, None, None]:
+        for number, goal in enumerate(self._goals):
+            yield number, "open_task", goal
+        for number in list(range(len(self._goals))) * rounds:
+            yield number, "catch_up_task", _CATCH_UP_BATCHES
+        for number in self._turns():
+            yield number, "read_task", is_persistent
+
+    def _batches(self, replies: Iterator[Any], states: list[WorkerState]) -> Iterator[Item]:
+        count = len(states)
+        handed_out = tuple(states)  # `states` also knows of the reads that met a worker's end.
+        carry_overs: list[Snapshot | None] = [None] * count
+        running = set(range(count))
+        for number, (batch, note) in zip(self._turns(), replies, strict=False):
+            report: Report = note.content
+            states[number] = updated(states[number], report.news)
+            carry_overs[number] = report.carry_over or carry_overs[number]
+            if report.sizes is not None:
+                handed_out = (*handed_out[:number], states[number], *handed_out[number + 1 :])
+                yield Item(batch, *report.sizes, (handed_out, (number + 1) % count))
+                continue
+            running.discard(number)
+            if not running:
+                break
+        if self.on_end is not None:
+            self.on_end(tuple(carry_overs))
+
+    def complete(self, cursor: _Cursor) -> StreamCursor:
+        states, turn = cursor
+        return replace(
+            self._template,
+            samples=sum(state.samples for state in states),
+            workers=tuple(state._replace(head=_storable(state.head)) for state in states),
+            turn=turn,
+            rng_log=self._log.since(states[0].anchored) if states else [],
+        )
+
+    def caught_up(self, precisely: bool) -> None:
+        if self.on_catching_up is not None:
+            self.on_catching_up(precisely)
+
+
+def _storable(head: Snapshot | None) -> Snapshot | None:
+    if head is None or is_loadable(head):
+        return head
+    warn_once(
+        "The samples that pad this stream's last batch cannot be stored, so a resumed epoch is padded with others. "
+        "No real sample is affected. Pass their classes to torch.serialization.add_safe_globals to store them."
+    )
+    return None

@@ -1,0 +1,283 @@
+"""Iterable datasets: each worker's state is kept every few batches, and a resume reads on from there.
+
+Asking a stream for its state costs time, so a position holds the latest one, the *anchor*, and the samples since. An
+epoch that began with other workers or ranks is finished by stand-ins for them: see `guests.py`.
+"""
+
+from collections.abc import Collection, Generator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from ...checkpoint.handover import cursor_of, workers_at_start
+from ...checkpoint.layout import Layout
+from ...checkpoint.resume import Resume
+from ...checkpoint.states import Snapshots, StreamCarryOver, StreamCursor, StreamStart, WorkerSnapshot, WorkerState
+from ...checkpoint.stored import thaw
+from ...messages import explain, warn_once
+from ...state import rng
+from ...state.attributes import ChangedAttributes, warn_of_losses
+from ...state.declared import declares_state
+from ...state.effects import SideEffects
+from ...state.generators import Generators
+from ...state.walk import parts_of
+from .. import epochs
+from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from ..share import Share
+from ..workers import Workers, pinner
+from .copy import StreamCopy
+from .guests import Host
+from .kind import PipeSetup
+from .lanes import Recipe
+from .reader import Call, StreamReader, routed
+from .shape import StreamShape
+from .worker import Batching, Goal, StreamWorker
+
+SNAPSHOT_EVERY = 16  # batches of all workers together, and so the most that a resume reads again
+
+
+class StreamSource(Source):
+    def __init__(self, loader: DataLoader, sharding: Sharding) -> None:
+        self.loader = loader
+        self._shape = StreamShape(loader, sharding)
+        self._dataset = self._shape.dataset
+        self._kind = self._shape.kind
+        self.seeks = declares_state(self._dataset)
+        self._attributes = ChangedAttributes(self._dataset)
+        self._seeder = Generators(parts_of(SimpleNamespace(generator=loader.generator)))
+        self._effects = SideEffects(loader.collate_fn, loader.collate_fn)
+        self._workers = Workers(loader)
+        self._local: StreamCopy | None = None  # once the training process itself has read
+        self._carry_overs: Snapshots = ()  # of the workers
+        self._inherited = False  # whether those have yet to be restored
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_local": None, "_carry_overs": self._lasting(), "_inherited": True}
+
+    def layout(self) -> Layout:
+        return self._shape.layout()
+
+    def epoch_samples(self) -> int | None:
+        sharding = self._shape.sharding
+        return len(self._dataset) if sharding.measures and sharding.own_part is None else None
+
+    def set_epoch(self, epoch: int, asked: bool = True) -> None:
+        epochs.set_epoch(self.loader, epoch, asked)
+
+    def own_draws(self) -> Any:
+        return self._effects.capture(own_rng=False).generators, self._attributes.generators.capture()
+
+    def is_steered_by_script(self) -> bool:
+        return bool(self._attributes.set_by_script)
+
+    def seeking_note(self) -> str | None:
+        return self._kind.seeking_note(self._dataset)
+
+    # Beginning a pass
+
+    def _draw(self) -> int | None:
+        """The draws of torch's `iter(loader)`, in its order. Returns a DataPipe's seed."""
+        generator = self.loader.generator
+        launches = not self._workers.carry_on
+        seed = rng.draw_seed(generator) if self._kind.draws_seed else None
+        if launches:
+            self._workers.draw_seed()
+        if self._kind.draws_seed and launches and self.loader.num_workers:
+            rng.draw_seed(generator)  # drawn after the workers have got theirs
+        return seed
+
+    def idle(self) -> None:
+        self._draw()
+        if not self.loader.num_workers:
+            self._attributes.begin_reading()
+            iter(self._dataset)  # It may hold a collective.
+
+    def open(self, opening: Opening) -> Reader:
+        cursor: StreamCursor | None = opening.cursor
+        if cursor is not None and cursor.lanes is not None and not opening.seek:
+            explain(
+                "This epoch began on other ranks, so it cannot be read again from its top in the same order, and "
+                "samples are lost or repeated. Resume it with skip_first_batches, or with stateful=True."
+            )
+            opening = replace(opening, resume=None)
+        start, saved = self._start_anew(opening) if opening.resume is None else self._start_again(opening)
+        if self._shape.stride is not None and not hasattr(self._dataset, "set_epoch"):
+            with suppress(AttributeError):  # as IterableDatasetShard does, to give all ranks one order
+                self._dataset.generator.manual_seed(opening.epoch)
+
+        batching = self._batching(len(saved.workers))
+        setup = None if start.pipe_seed is None else PipeSetup(start.pipe_seed, *_rank_and_world())
+        restore = opening.resume is not None or self._inherited
+        self._inherited = False
+        goals = [Goal(opening.epoch, setup, state, restore, self._old_share(opening)) for state in saved.workers]
+        log = rng.RngLog(LOGGED_READS + batching.anchor_every + opening.read_ahead, saved.rng_log)
+        reader = StreamReader(start, goals, saved, batching.share.total, log)
+        self._choose_who_reads(reader, opening, saved, batching, setup)
+        if self._shape.needs_one_order:
+            reader.shared_order = self._kind.order(self._shape.whole)
+        return reader
+
+    def _start_anew(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
+        seed = self._draw()
+        if seed is not None and opening.common_seed is not None:
+            seed = opening.common_seed(seed)
+        start = StreamStart(seed, self._workers.seeding, self._seeder.capture(), self._seeder.seeds)
+        self._attributes.forget_the_script()
+        inherited = self._carry_overs if self._inherited else ()
+        if self._local is not None and not self.loader.num_workers:
+            inherited = (self._local.carry_over(),)
+        states = [WorkerState(start=each) for each in inherited or [None] * max(self.loader.num_workers, 1)]
+        return start, StreamCursor(0, tuple(states), 0, [])
+
+    def _start_again(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
+        assert opening.resume is not None
+        start: StreamStart = opening.start
+        self._workers.reset(start.seeding)
+        self._seeder.restore(start.generator, leave=self._seeder.reseeded(start.seeds))
+        cursor = replace(opening.cursor, began_with_workers=self._other_workers(opening.resume))
+        if opening.seek:
+            return start, cursor
+        return start, replace(cursor, workers=tuple(WorkerState(start=each.start) for each in cursor.workers), turn=0)
+
+    def _other_workers(self, resume: Resume) -> int | None:
+        """How many workers this rank began the epoch with, if that is not how many it has."""
+        cursor = cursor_of(resume.position)
+        if cursor is None or cursor.lanes is not None or resume.position.layout is None:
+            return None
+        workers = workers_at_start(resume.position.layout, cursor)
+        return None if workers == self.loader.num_workers else workers
+
+    def _old_share(self, opening: Opening) -> Share | None:
+        saved = opening.resume.position.layout if opening.resume else None
+        if saved is None or (saved.batch_size, saved.shares) == (self.loader.batch_size, self._shape.share().count):
+            return None
+        return Share(saved.batch_size or 1, count=saved.shares)
+
+    def _batching(self, workers: int) -> Batching:
+        loader = self.loader
+        if self._effects.collate is not loader.collate_fn:
+            self._effects = SideEffects(loader.collate_fn, loader.collate_fn)
+        chosen = getattr(loader, "snapshot_every_n_steps", None)  # by a user of torchdata, whose default is 1
+        interval = chosen if chosen and chosen > 1 else SNAPSHOT_EVERY
+        share = self._shape.share()
+        every = max(1, interval // (max(workers, 1) * share.count))
+        return Batching(self._effects, loader.batch_size is not None, share, every)
+
+    def _choose_who_reads(
+        self, reader: StreamReader, opening: Opening, saved: StreamCursor, batching: Batching, setup: PipeSetup | None
+    ) -> None:
+        loader = self.loader
+        self._local = None
+        if saved.lanes is None and saved.began_with_workers is None:
+            stream = StreamCopy(self._dataset, self._kind, self._attributes)
+            worker = StreamWorker(stream, batching)
+            if loader.num_workers:
+                reader.on_end = partial(setattr, self, "_carry_overs")
+                return reader.read_through(partial(self._run, worker), loader.persistent_workers)
+            self._local = stream
+            reader.on_catching_up = partial(_catch_up, stream, opening.resume)
+            return reader.read_here(worker, pinner(loader))
+
+        seed = self._workers.base_seed
+        init = loader.worker_init_fn
+        recipe = Recipe(self._dataset, self._shape.whole, self._kind, batching, init, seed, opening.epoch, setup)
+        self._carry_overs = ()
+        if saved.began_with_workers == 0:  # Its draws are mixed with the model's, so it has to stay in this process.
+            self._workers.reset(None)
+            copy = self._kind.copy(self._dataset)
+            stream = StreamCopy(copy, self._kind, ChangedAttributes(copy))
+            with_copy = StreamWorker(stream, batching)
+            return reader.read_here(with_copy, pinner(loader))
+        place = (self._shape.as_prepared.rank, opening.resume and opening.resume.position.step)
+        host = Host(recipe, saved.began_with_workers or 0, saved.lanes, hash((seed, *place)) % 2**31)
+        return reader.read_through(partial(self._run_guests, host, self._workers.seeding), is_persistent=False)
+
+    def _run(self, worker: StreamWorker, calls: Generator[Call, None, None]) -> Generator[Any, None, None]:
+        yield from _answers(self._workers.run(worker, routed(calls, self.loader.num_workers, as_guests=False)))
+
+    def _run_guests(
+        self, host: Host, seeding: bytes | None, calls: Generator[Call, None, None]
+    ) -> Generator[Any, None, None]:
+        self._workers.reset(None)  # The next epoch starts its own, as a fresh run does.
+        if self.loader.num_workers:
+            hosts = Workers(self.loader)
+            hosts.reset(seeding)
+            yield from _answers(hosts.run(host, routed(calls, self.loader.num_workers, as_guests=True), bare=True))
+            return
+        pin = pinner(self.loader)
+        for call in calls:
+            batch, note = host.task(*call)
+            yield pin(batch) if pin and batch is not None else batch, note
+
+    # From one epoch to the next
+
+    def _lasting(self) -> Snapshots:
+        if self._local is not None:
+            return (self._local.carry_over(),)
+        return self._carry_overs if self._workers.carry_on or not self.loader.num_workers else ()
+
+    def carry_over(self) -> StreamCarryOver:
+        lasting = self._lasting()
+        for snapshot in filter(None, lasting):
+            warn_of_losses(thaw(snapshot, WorkerSnapshot).attributes if snapshot.is_whole else None)
+        if self._local is not None and self._local.problem is not None:
+            warn_once(f"{self._local.problem}, so a resume reads the epoch again from its top.")
+        seeding = self._workers.seeding if self._workers.carry_on else None
+        order = self._kind.order(self._shape.whole)
+        return StreamCarryOver(seeding, lasting, self._seeder.capture(), self._seeder.seeds, order)
+
+    def obstacle_to(self, resume: Resume) -> str | None:
+        cursor = cursor_of(resume.position)
+        if cursor is None or (cursor.lanes is None and self._other_workers(resume) is None):
+            return None
+        try:
+            self._kind.copy(self._shape.whole)
+        except Exception as error:
+            return f"the epoch began with other ranks or workers, and the stream cannot be copied for them ({error})"
+        return None
+
+    def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
+        carry_over = resume.position.carry_over
+        assert isinstance(carry_over, StreamCarryOver)
+        self._seeder.restore(carry_over.generator, leave=self._seeder.reseeded(carry_over.seeds))
+        if carry_over.order is not None and resume.same_data:
+            self._kind.restore_order(self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order)
+        cursor = cursor_of(resume.position)
+        has_guests = cursor is not None and (cursor.lanes is not None or self._other_workers(resume) is not None)
+        fits = len(carry_over.workers) == max(self.loader.num_workers, 1) and resume.same_data and not has_guests
+        self._workers.reset(carry_over.seeding if fits or resume.exact else None)
+        self._carry_overs = carry_over.workers if fits else ()
+        self._inherited = True
+        self._local = None
+        if fits and not self.loader.num_workers and (snapshot := carry_over.workers[0]):
+            stream = StreamCopy(self._dataset, self._kind, self._attributes)
+            stream.effects = self._batching(1).effects
+            restores_itself = any(each is self._dataset for each in registered)
+            self._carry_overs = (stream.take_over(thaw(snapshot, WorkerSnapshot), restores_itself),)
+
+
+def _answers(replies: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """Without those of the processes that only passed their turn."""
+    try:
+        yield from filter(None, replies)
+    finally:
+        replies.close()
+
+
+def _catch_up(stream: StreamCopy, resume: Resume | None, precisely: bool) -> None:
+    carry_over = resume and resume.position.carry_over
+    if isinstance(carry_over, StreamCarryOver) and stream.rewound is not None and any(carry_over.workers):
+        saved = thaw(next(filter(None, carry_over.workers)), WorkerSnapshot)
+        if saved.attributes is not None:
+            stream.attributes.catch_up(stream.rewound, saved.attributes)
+            if precisely:
+                stream.attributes.overrule(saved.attributes, counters=True)
+
+
+def _rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)

@@ -1,0 +1,156 @@
+"""Making batches from one copy of a stream, in a worker or in the training process.
+
+A worker reports its state with every batch. The large parts of that are sent only when they have changed.
+"""
+
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from ...checkpoint.states import WorkerState
+from ...errors import CheckpointError
+from ...state.effects import SideEffects, is_time_to_look
+from ...state.snapshot import Snapshot
+from ..share import Share
+from ..workers import Note
+from .copy import StreamCopy
+from .kind import PipeSetup
+
+
+class Batching(NamedTuple):
+    """How a loader turns samples into batches."""
+
+    effects: SideEffects  # with the collator
+    is_batched: bool  # False with `batch_size=None`
+    share: Share
+    anchor_every: int  # batches
+
+
+class Goal(NamedTuple):
+    """Where a worker has to begin its pass."""
+
+    epoch: int
+    setup: PipeSetup | None
+    state: WorkerState
+    restore: bool  # whether the copy has yet to take on `state.start`
+    old_share: Share | None = None  # with which the samples after the anchor were read, if that was another
+
+
+class Batch(NamedTuple):
+    batch: Any
+    rows: int | None
+    keep: float | None
+
+
+class Report(NamedTuple):
+    sizes: tuple[int | None, float | None] | None  # the batch's `rows` and `keep`; None if there is no batch
+    news: WorkerState  # with None for each part that is as in the report before
+    carry_over: Snapshot | None
+
+
+class StreamWorker:
+    def __init__(self, stream: StreamCopy, batching: Batching, own_rng: bool = False) -> None:
+        self.stream = stream
+        self.dataset = stream.dataset
+        self._batching = batching
+        self._own_rng = own_rng
+        stream.effects = batching.effects
+
+    def open(self, goal: Goal) -> None:
+        """Begin a pass at the anchor before the goal. `catch_up` reads the rest of the way."""
+        effects = self._batching.effects
+        effects.look_again()
+        self.stream.own_rng = self._own_rng or get_worker_info() is not None
+        self.stream.open(goal.epoch, goal.setup, goal.state, goal.restore)
+        effects.begin_reading()
+        self._goal = goal
+        self._batches = 0
+        self._until_anchor = self._batching.anchor_every if goal.state.anchored else 1
+        self._reported = WorkerState()
+
+    @property
+    def is_behind(self) -> bool:
+        return self.stream.state.samples < self._goal.state.samples and not self.stream.ended
+
+    def catch_up(self) -> None:
+        """Read one batch again. It is collated too, because collators draw random numbers."""
+        stream = self.stream
+        wanted = self._goal.state.samples
+        share = self._goal.old_share or self._batching.share
+        # Less than a batch is missing after a short one, which met the end.
+        self._read(share, min(wanted - stream.state.samples, share.total))
+        if stream.ended and stream.state.samples < wanted:
+            raise CheckpointError(
+                f"The stream ended after {stream.state.samples} samples, but the checkpoint was taken after {wanted}. "
+                "Resume with the dataset that it was taken on, or start the epoch anew."
+            )
+        if self._goal.old_share and not self.is_behind:
+            stream.set_anchor()  # An anchor must be followed by batches of one size only.
+
+    def read(self) -> Batch | None:
+        share = self._batching.share
+        return None if self.stream.ended else self._read(share, share.total)
+
+    def _read(self, share: Share, count: int) -> Batch | None:
+        stream = self.stream
+        samples = stream.take(count)
+        if stream.state.head is None and share.pad and not share.drop_last:
+            stream.state = stream.state._replace(head=Snapshot(samples))
+        is_whole = len(samples) == share.total
+        dealt = share.of(samples, () if is_whole else self._padding(instead=samples))
+        batch = None if dealt is None else self._collate(*dealt)
+        self._batches += 1
+        if is_time_to_look(self._batches):
+            self._batching.effects.look_again()
+        self._until_anchor -= 1
+        if self._until_anchor <= 0 and is_whole:
+            stream.set_anchor()
+            self._until_anchor = self._batching.anchor_every
+        return batch
+
+    def _collate(self, samples: Any, keep: float | None) -> Batch:
+        collate = self._batching.effects.collate
+        if self._batching.is_batched:
+            return Batch(collate(samples), len(samples), keep)
+        return Batch(collate(samples[0]), None, keep)
+
+    def _padding(self, instead: list[Any]) -> list[Any]:
+        head = self.stream.state.head
+        return head.thaw() if head is not None and head.is_whole else instead
+
+    # The tasks of a worker. Each answers with a batch or None, and a `Report`.
+
+    def open_task(self, goal: Goal) -> tuple[None, Note]:
+        self.open(goal)
+        return None, self._report(None)
+
+    def catch_up_task(self, batches: int) -> tuple[None, Note]:
+        for _ in range(batches):
+            if self.is_behind:
+                self.catch_up()
+        return None, self._report(None)
+
+    def read_task(self, is_persistent: bool) -> tuple[Any, Note]:
+        was_over = self.stream.ended
+        read = self.read()
+        has_just_ended = self.stream.ended and not was_over
+        carry_over = self.stream.carry_over() if is_persistent and has_just_ended else None
+        return read and read.batch, self._report(read, carry_over)
+
+    def _report(self, read: Batch | None, carry_over: Snapshot | None = None) -> Note:
+        old = self._reported
+        new = self._reported = self.stream.state
+        news = WorkerState(
+            samples=new.samples,
+            anchored=new.anchored,
+            anchor=new.anchor.without(old.anchor) if new.anchor and new.anchor is not old.anchor else None,
+            head=None if new.head is old.head else new.head,
+            start=None if new.start is old.start else new.start,
+        )
+        return Note(Report(None if read is None else (read.rows, read.keep), news, carry_over))
+
+
+def updated(state: WorkerState, news: WorkerState) -> WorkerState:
+    """A worker's state after a report from it."""
+    anchor = news.anchor.rejoin(state.anchor) if news.anchor else state.anchor
+    return WorkerState(news.samples, news.anchored, anchor, news.head or state.head, news.start or state.start)

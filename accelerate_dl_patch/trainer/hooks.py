@@ -1,0 +1,72 @@
+"""What is replaced during `Trainer.train`.
+
+The hooks are set on the instance, for the length of `train()`, so that they wrap whatever a subclass overrides. Each
+is a method of `Resuming` or `Saving` with the name of the method that it wraps, and gets that as its first argument.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..ranks.meetings import Party
+from ..saving.survey import newest_complete
+from .resuming import Resuming
+from .saving import PREFIX, Saving
+
+Method = Callable[..., Any]
+
+# Each hooked method of Trainer, and the parameters that the hook reads.
+HOOKS = {
+    "_inner_training_loop": ("resume_from_checkpoint",),
+    "set_initial_training_values": ("args", "dataloader"),
+    "_load_callback_state": (),
+    "_load_rng_state": ("checkpoint",),
+    "_save_checkpoint": ("model", "trial"),
+    "save_model": ("output_dir",),
+    "_save_rng_state": ("output_dir",),
+    "get_eval_dataloader": (),
+    "get_batch_samples": ("epoch_iterator", "num_batches"),
+}
+_CALLED = {"_evaluate": ("trial", "ignore_keys_for_eval")}
+_EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_save")  # of its callback handler
+
+
+def misfit(trainer_class: type) -> str | None:
+    for name, parameters in (HOOKS | _CALLED).items():
+        method = getattr(trainer_class, name, None)
+        if method is None or not set(parameters) <= set(inspect.signature(method).parameters):
+            return f"it has no {name}({', '.join(parameters)})"
+    return None
+
+
+def patched_train(stock: Method) -> Method:
+    @functools.wraps(stock)
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            party = Party.of_those_who_come("find the latest checkpoint", insist=True)
+            newest = newest_complete(Path(self.args.output_dir), PREFIX, party, of_trainer=True)
+            resume_from_checkpoint = True if newest is None else str(newest)
+        resuming = Resuming(self)
+        # The later hooks are the outer ones: the draws are restored before a window notes them.
+        with _hooked(self, Saving(self, resuming)), _hooked(self, resuming):
+            return stock(self, resume_from_checkpoint, *args, **kwargs)
+
+    return train
+
+
+@contextmanager
+def _hooked(trainer: Any, hooks: Any) -> Iterator[None]:
+    targets = [(trainer, name) for name in HOOKS] + [(trainer.callback_handler, name) for name in _EVENTS]
+    with ExitStack() as undo:
+        for owner, name in targets:
+            if hook := getattr(hooks, name.lstrip("_"), None):
+                if name in vars(owner):
+                    undo.callback(setattr, owner, name, vars(owner)[name])
+                else:
+                    undo.callback(delattr, owner, name)
+                original = getattr(owner, name)
+                setattr(owner, name, functools.update_wrapper(functools.partial(hook, original), original))
+        yield

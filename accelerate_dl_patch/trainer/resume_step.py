@@ -1,0 +1,106 @@
+"""The epoch and the step with which Trainer goes on.
+
+Trainer divides its global step by the steps of an epoch to find its place. That is wrong for a stream without a length,
+for an epoch that is shorter than its `len`, and after a change of the global batch size. The loader knows its place, so
+for the length of that division the global step is a number that gives the loader's answer.
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..checkpoint.layout import Layout
+from ..checkpoint.resume import Outcome, Resume
+from ..errors import PatchError
+from .run import Run
+
+
+class Place(NamedTuple):
+    epoch: int
+    steps: int  # of the optimizer, in that epoch
+
+
+class Budget:
+    """The tuple that `set_initial_training_values` returns. Its middle differs from version to version."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self._values = values
+        self.epochs, self.steps_per_epoch = values[:2]
+        self.batches_per_epoch, self.max_steps = values[-2:]
+        numbers = (self.epochs, self.steps_per_epoch, self.max_steps)
+        if not all(isinstance(number, (int, float)) and not isinstance(number, bool) for number in numbers):
+            raise _unknown_trainer(f"set_initial_training_values returned {values}")
+        self.has_length = self.epochs != sys.maxsize
+
+    def values(self) -> tuple[Any, ...]:
+        return self.epochs, *self._values[1:-1], self.max_steps
+
+
+@dataclass(frozen=True)
+class Steering:
+    place: Place
+    loader_step: int | None  # what the position's step is called in Trainer's count
+    surplus: int  # optimizer steps that the run has taken beyond what its place would take under this layout
+
+
+def steer(resume: Resume, run: Run, layout: Layout, budget: Budget, args: Any, parts: int = 1) -> Steering:
+    """Find the position in Trainer's terms, and leave it enough steps and epochs in `budget` to finish the data.
+
+    Trainer gets each of the loader's batches in `parts` pieces.
+    """
+    position = resume.position
+    accumulation = args.gradient_accumulation_steps
+    step = position.step
+    if resume.resized_from is not None and step and layout.samples_per_step:
+        step = run.samples // layout.samples_per_step
+    loader_step = None
+    if position.finished or (budget.has_length and step * parts >= budget.batches_per_epoch):
+        place = Place(position.epoch + 1, 0)
+    else:
+        steps = step * parts // accumulation
+        # Without a length, an epoch lasts at most `max_steps`, and must not seem further along than the run is.
+        place = Place(position.epoch, steps if budget.has_length else min(steps, run.global_step))
+        loader_step = place.steps * accumulation // parts or step or position.step
+
+    surplus = run.global_step - (place.epoch * budget.steps_per_epoch + place.steps)
+    if run.steps_per_epoch == budget.steps_per_epoch and resume.outcome is not Outcome.RESTART:
+        surplus = run.surplus  # Nothing was resized. A difference comes from epochs that ended early.
+    if budget.has_length and args.max_steps < 0:
+        budget.max_steps += surplus
+    elif budget.has_length:
+        budget.epochs = -((surplus - args.max_steps) // budget.steps_per_epoch)
+    return Steering(place, loader_step, surplus)
+
+
+class SteeredStep(int):
+    """A global step whose quotient and remainder are a `Place`."""
+
+    def __new__(cls, step: int, place: Place) -> "SteeredStep":
+        return super().__new__(cls, step)
+
+    def __init__(self, step: int, place: Place) -> None:
+        self._place = place
+        self._asked: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __floordiv__(self, steps_per_epoch: Any) -> int:
+        self._asked.add("epoch")
+        return self._place.epoch
+
+    def __mod__(self, steps_per_epoch: Any) -> int:
+        self._asked.add("steps")
+        return self._place.steps
+
+    def check_obeyed(self, steps_per_epoch: int) -> None:
+        """Raises if Trainer has found its place some other way, unless that is bound to be the same place."""
+        if self._asked != {"epoch", "steps"} and divmod(int(self), steps_per_epoch) != self._place:
+            raise _unknown_trainer("it does not find its place by dividing its global step")
+
+
+def _unknown_trainer(observation: str) -> PatchError:
+    return PatchError(
+        f"This Trainer cannot be told where the data has stopped: {observation}. Install a tested version of "
+        "transformers, or set ignore_data_skip=True to start the epoch again."
+    )

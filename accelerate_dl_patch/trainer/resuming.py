@@ -1,0 +1,157 @@
+"""The hooks that make Trainer go on from a checkpoint's position, with the saved run's random draws.
+
+Trainer still calls `skip_first_batches` itself. These hooks load the position, make Trainer ask for it (see
+`resume_step.py`), and restore the generators at the moment of the loop at which they were saved.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..backends import ulysses
+from ..checkpoint import stored
+from ..errors import CheckpointError
+from ..loaders.base import Loader
+from ..messages import explain, warn_once
+from ..saving.loading import Loading, Target
+from ..state import rng
+from .resume_step import Budget, SteeredStep, Steering, steer
+from .run import Run
+
+Method = Callable[..., Any]
+
+
+def lasting_eval_loaders(trainer: Any) -> dict[str, Loader]:
+    """Trainer keeps those with persistent workers, which draw their seed only once in a run."""
+    kept = getattr(trainer, "_eval_dataloaders", {})
+    return {name: loader for name, loader in kept.items() if isinstance(loader, Loader)}
+
+
+class Resuming:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._stock_load_rng_state = trainer._load_rng_state
+        self._begin({})
+
+    def _begin(self, arguments: dict[str, Any]) -> None:
+        self._checkpoint: str | None = arguments.get("resume_from_checkpoint")
+        self._evaluation_arguments = arguments.get("trial"), arguments.get("ignore_keys_for_eval")
+        self.loader: Loader | None = None
+        self.budget: Budget | None = None
+        self.run: Run | None = None  # if the checkpoint has a position
+        self.steering: Steering | None = None
+        self._draws: rng.RngState | None = None
+        self._has_restored_draws = False
+
+    def inner_training_loop(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        self._begin(kwargs)  # It is called again for each batch size that `auto_find_batch_size` tries.
+        return stock(*args, **kwargs)
+
+    def set_initial_training_values(self, stock: Method, args: Any, dataloader: Any, *rest: Any, **kwargs: Any) -> Any:
+        values = stock(args, dataloader, *rest, **kwargs)
+        if not isinstance(dataloader, Loader):
+            warn_once(
+                f"get_train_dataloader returned a {type(dataloader).__name__} that accelerator.prepare has not seen, "
+                "so checkpoints hold no data position. Return self.accelerator.prepare(loader)."
+            )
+            return values
+        self.loader = dataloader
+        self.budget = Budget(values)
+        if self._checkpoint is not None and not args.ignore_data_skip:
+            self._load(Path(self._checkpoint), dataloader, self.budget, args)
+        return self.budget.values()
+
+    def _load(self, folder: Path, loader: Loader, budget: Budget, args: Any) -> None:
+        accelerator = self._trainer.accelerator
+        core = loader.patch_core
+        loading = Loading(folder, [Target(core, True)], accelerator.process_index, accelerator.num_processes)
+        (resume,) = loading.resumes
+        if not loading.has_positions or resume is None:
+            has_more_than_the_model = any(name.startswith("rng_state") for name in os.listdir(folder))
+            how = "without accelerate_dl_patch" if has_more_than_the_model else "with save_only_model"
+            explain(
+                f"{folder} was written {how} and holds no data position. As in stock, a shuffled epoch may get "
+                "another order, and a stream is replayed."
+            )
+            return
+        loading.carry_out()
+        core.rules.check = None  # Trainer is steered to the position, and cannot miss it.
+        self.run = stored.as_record(loading.run, Run)
+        self.steering = steer(resume, self.run, core.layout, budget, args, ulysses.parts_under(self._trainer))
+        ulysses.on_trainer_resume(core, self.run.parts_left)
+        if self.steering.loader_step is not None:
+            core.tracker.relabel(self.steering.loader_step)
+        if self.run.processes == accelerator.num_processes:
+            self._draws = loading.draws(self.run.window_rng or self.run.rng)
+        _warn_of_lost_generations(args, self.run)
+
+    def load_callback_state(self, stock: Method) -> None:
+        """Trainer has just read its state, and is about to work out its place."""
+        stock()
+        if self.steering is not None:
+            state = self._trainer.state
+            state.global_step = SteeredStep(state.global_step, self.steering.place)
+
+    def on_train_begin(self, stock: Method, args: Any, state: Any, control: Any) -> Any:
+        if self.steering is not None and self.budget is not None:
+            step = state.global_step
+            steered = step if isinstance(step, SteeredStep) else SteeredStep(step, self.steering.place)
+            steered.check_obeyed(self.budget.steps_per_epoch)
+        state.global_step = int(state.global_step)
+        return stock(args, state, control)
+
+    def load_rng_state(self, stock: Method, checkpoint: str | None) -> None:
+        # Trainer restores after the first window is read, which would undo that reading's draws.
+        if self.run is None:
+            stock(checkpoint)
+
+    def on_epoch_begin(self, stock: Method, *args: Any) -> Any:
+        """A run that was saved between epochs had yet to get here."""
+        run = self.run
+        if run is not None and self.steering is not None and not self._has_restored_draws:
+            is_between_epochs = self.steering.loader_step is None
+            if is_between_epochs:
+                self._restore_draws()
+            if is_between_epochs and run.epoch_end_is_due:
+                self._end_saved_epoch()
+        return stock(*args)
+
+    def get_batch_samples(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        if self.run is not None and not self._has_restored_draws:
+            self._restore_draws()
+        return stock(*args, **kwargs)
+
+    def _restore_draws(self) -> None:
+        self._has_restored_draws = True
+        self._stock_load_rng_state(self._checkpoint)  # also for the devices that only Trainer knows
+        if self._draws is not None:
+            rng.restore(self._draws)
+
+    def _end_saved_epoch(self) -> None:
+        """The saved run went on to its callbacks and its evaluation, which may draw random numbers."""
+        trainer = self._trainer
+        trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+        if trainer.control.should_evaluate:
+            trainer._evaluate(*self._evaluation_arguments)
+        trainer.control.should_log = trainer.control.should_save = False  # This step has had both.
+
+    def get_eval_dataloader(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        for name, loader in lasting_eval_loaders(self._trainer).items():
+            if self.run is not None and (state := self.run.evaluation.pop(name, None)):
+                with suppress(CheckpointError):  # Evaluation data may change between runs.
+                    loader.patch_core.load_state_dict(state, continues=False)
+        return result
+
+
+def _warn_of_lost_generations(args: Any, run: Run) -> None:
+    """TRL's online trainers train on one generation for several steps, and keep it in no checkpoint."""
+    batches = (getattr(args, "steps_per_generation", None) or 1) * (getattr(args, "num_iterations", None) or 1)
+    if run.global_step * args.gradient_accumulation_steps % batches:
+        explain(
+            f"This checkpoint lies between two generations, which are {batches} batches apart. The completions of the "
+            "one that was in use are not saved, so the run goes on with others. To resume exactly, make save_steps "
+            f"times gradient_accumulation_steps a multiple of {batches}."
+        )

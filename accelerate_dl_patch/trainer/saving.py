@@ -1,0 +1,159 @@
+"""The hooks that put the train loader's position into Trainer's checkpoints.
+
+Trainer saves the model, then each rank its random state, then its own state; after that it deletes older checkpoints
+and calls `on_save`. The positions go in before the model, and the records after the random state. There the ranks wait
+for each other, so that whatever follows finds the checkpoint complete.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..backends import ulysses
+from ..checkpoint import files
+from ..checkpoint.position import Position
+from ..messages import warn_once
+from ..ranks.meetings import Meetings, Party
+from ..state import rng
+from .resuming import Resuming, lasting_eval_loaders
+from .run import Run
+
+Method = Callable[..., Any]
+PREFIX = "checkpoint-"
+
+
+class _Window(NamedTuple):
+    """The moment before Trainer read the batches of one optimizer step."""
+
+    global_step: int
+    position: Callable[[], Position]
+    draws: rng.RngState
+    parts_left: int
+
+
+class Saving:
+    def __init__(self, trainer: Any, resuming: Resuming) -> None:
+        self._trainer = trainer
+        self._resuming = resuming
+        self._window: _Window | None = None
+        self._has_ended_epoch = False
+        self._folder: Path | None = None  # of the checkpoint that Trainer is about to save
+        self._save: files.Save | None = None
+        self._is_together = False
+
+    def get_batch_samples(self, stock: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = self._resuming.loader
+        if loader is None:
+            return stock(epoch_iterator, *args, **kwargs)
+        ulysses.before_window(epoch_iterator)
+        window = self._open_window()
+        if window is None:
+            position = loader.patch_core.position_later()
+            window = _Window(self._trainer.state.global_step, position, rng.capture(), ulysses.parts_left(loader))
+        result = stock(epoch_iterator, *args, **kwargs)
+        if result[0]:
+            self._window = window
+            self._has_ended_epoch = False
+        return result
+
+    def _open_window(self) -> _Window | None:
+        """If batches were read that are in no optimizer step yet. A SIGTERM checkpoint can come then."""
+        window = self._window
+        return window if window is not None and window.global_step == self._trainer.state.global_step else None
+
+    def on_epoch_end(self, stock: Method, *args: Any) -> Any:
+        self._has_ended_epoch = True
+        return stock(*args)
+
+    def save_checkpoint(self, stock: Method, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Nothing is written here, because a subclass may decide not to save."""
+        trainer = self._trainer
+        limit = trainer.args.save_total_limit
+        self._folder = Path(trainer._get_output_dir(trial=trial), f"{PREFIX}{trainer.state.global_step}")
+        try:
+            result = stock(model, trial, *args, **kwargs)
+            if self._save is not None:  # A subclass has saved the model, and no random state.
+                self._finish()
+            return result
+        finally:
+            trainer.args.save_total_limit = limit
+            self._folder = self._save = None
+
+    def save_model(self, stock: Method, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        is_checkpoint = output_dir is not None and Path(output_dir) == self._folder
+        if is_checkpoint and not self._trainer.args.save_only_model:
+            self._begin(Path(str(output_dir)))
+        return stock(output_dir, *args, **kwargs)
+
+    def save_rng_state(self, stock: Method, output_dir: str) -> None:
+        self._begin(Path(output_dir))
+        stock(output_dir)
+        if self._save is not None:
+            self._finish()
+        if self._is_preempted() and self._folder is not None:
+            self._trainer.args.save_total_limit = None  # until `save_checkpoint` returns
+
+    def on_save(self, stock: Method, *args: Any) -> Any:
+        before = torch.get_rng_state()
+        control = stock(*args)
+        if not torch.equal(before, torch.get_rng_state()):
+            warn_once(
+                "A callback draws random numbers in on_save, after the checkpoint has been written, so a run that "
+                "resumes from it gets other draws. No sample is lost. To be exact, do that work in on_step_end."
+            )
+        return control
+
+    def _is_preempted(self) -> bool:
+        """SIGTERM finds each rank at another point of the step. None can wait for the rest, so none may delete."""
+        trainer = self._trainer
+        stops = getattr(trainer.args, "enable_jit_checkpoint", False) and trainer.control.should_training_stop
+        return stops and trainer.state.global_step < trainer.state.max_steps
+
+    def _begin(self, folder: Path) -> None:
+        loader = self._resuming.loader
+        if loader is None or self._save is not None:
+            return
+        accelerator = self._trainer.accelerator
+        window = self._open_window()
+        position = window.position() if window else loader.patch_core.position()
+        run = self._run(position, window)
+        self._save = files.Save(folder, accelerator.process_index, accelerator.num_processes, [position], run)
+        self._save.begin()
+        # A callback may have asked for this save on one rank alone.
+        self._is_together = not self._is_preempted() and Party.of_those_who_come(f"save {run.serial}").everyone
+
+    def _finish(self) -> None:
+        save = self._save
+        assert save is not None
+        self._save = None
+        if self._is_together:
+            Meetings.current().require("finish saving the checkpoint")
+        save.finish(all_finished=self._is_together or self._trainer.accelerator.num_processes == 1)
+        if self._is_together:  # A copy that is taken next must not catch another rank's record half written.
+            Meetings.current().require("record the checkpoint as complete")
+
+    def _run(self, position: Position, window: _Window | None) -> Run:
+        resuming = self._resuming
+        layout = position.layout
+        assert layout is not None and resuming.budget is not None
+        samples = position.step * (layout.samples_per_step or 0)
+        if position.samples and not layout.is_split_stream:  # A split stream counts only its own.
+            samples = position.samples
+        not_yet_loaded = resuming.run.evaluation if resuming.run else {}
+        evaluation = {name: loader.state_dict() for name, loader in lasting_eval_loaders(self._trainer).items()}
+        step = int(self._trainer.state.global_step)
+        return Run(
+            serial=step,
+            global_step=step,
+            processes=self._trainer.accelerator.num_processes,
+            samples=samples,
+            epoch_end_is_due=position.finished and window is None and not self._has_ended_epoch,
+            window_rng=window and window.draws,
+            evaluation=not_yet_loaded | evaluation,
+            rng=rng.capture(),
+            steps_per_epoch=resuming.budget.steps_per_epoch,
+            surplus=resuming.steering.surplus if resuming.steering else 0,
+            parts_left=window.parts_left if window else ulysses.parts_left(resuming.loader),
+        )

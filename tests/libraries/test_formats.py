@@ -1,0 +1,15 @@
+"""Earlier releases' checkpoints of other libraries' loaders still resume."""
+
+import pytest
+
+from ..format_cases import CUT, FIXTURES, LIBRARIES, as_json, library_script
+from ..harness import on_ranks
+from ..test_formats import rest_of
+from .conftest import cases
+
+
+@pytest.mark.parametrize("version", ["format2", "format3"])
+@pytest.mark.parametrize("name", cases(LIBRARIES))
+def test_it_resumes_to_what_the_saving_release_went_on_to(name, version, root):
+    folder = FIXTURES / version / name
+    assert as_json(on_ranks(1, library_script(name, root).run, folder, CUT)) == rest_of(folder)

@@ -1,0 +1,285 @@
+"""Who saves, on which disks, and which loaders and data meet the checkpoint."""
+
+import errno
+import os
+import shutil
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from accelerate.utils import ProjectConfiguration, set_seed
+from torch.utils.data import DataLoader
+
+import accelerate_dl_patch
+from accelerate_dl_patch import already_sharded, latest_checkpoint
+
+from .data import Augmented, StatefulStream, Stream
+from .harness import Script, alone, loads_without_a_random_state, make_accelerator, on_ranks, outcome, rank, warnings_in
+from .loaders import ALL
+
+pytestmark = pytest.mark.matrix
+CUT = (1, 2)
+
+
+def own_part(edges=(0, 24, 48)):
+    return already_sharded(DataLoader(StatefulStream(edges[rank() + 1], edges[rank()]), 3))
+
+
+def by_file():
+    rows = datasets.Dataset.from_dict({"id": range(48)}).to_iterable_dataset(4)
+    return accelerate_dl_patch.shard(DataLoader(rows.shuffle(seed=1, buffer_size=5), 3), rank(), 2)
+
+
+def saving(where, savers=(0, 1), cut=CUT):
+    return lambda accelerator, at: at == cut and rank() in savers and accelerator.save_state(where())
+
+
+def rests(logs, fields=4):
+    return [[entry[:fields] for entry in log if entry[0] > CUT] for log in logs]
+
+
+@pytest.mark.parametrize("style", ["stateful", "skip"])
+@pytest.mark.parametrize(
+    ("loader", "dispatch"),
+    [(lambda: ALL["augmented"](num_workers=1), False), (ALL["in place"], False), (ALL["stateful iterator"], True)],
+    ids=["workers", "own sampler", "dispatched"],
+)
+@loads_without_a_random_state
+def test_the_main_process_alone_may_save(loader, dispatch, style, tmp_path):
+    script = Script(loader, 2, style, {"dispatch_batches": dispatch}, describe=lambda batch: str(batch)[:40])
+    whole = on_ranks(2, lambda: script.run(save=saving(lambda: tmp_path, [0])))
+    resumed, told = zip(*on_ranks(2, warnings_in, script.run, tmp_path, CUT), strict=True)
+    assert (list(resumed), told) == (rests(whole), ([], []))
+
+
+@loads_without_a_random_state
+def test_ranks_with_their_own_seeds_keep_their_samples_and_do_not_share_their_draws(tmp_path):
+    script = Script(ALL["drop last"], 2, seed_by_rank=True)
+    whole = on_ranks(2, lambda: script.run(save=saving(lambda: tmp_path, [0])))
+    (first, (warning,)), (second, _) = on_ranks(2, warnings_in, script.run, tmp_path, CUT)
+    assert rests([first, second], 3) == rests(whole, 3)
+    assert first[0][3] != second[0][3]
+    assert "save on all ranks" in warning
+
+
+@pytest.mark.parametrize("loader", [by_file, lambda: own_part((0, 45, 48))], ids=["even", "traded"])
+@loads_without_a_random_state
+def test_a_split_stream_without_its_file_is_replayed_with_one_warning(loader, tmp_path):
+    script = Script(loader, 2, epochs=1)
+    whole = on_ranks(2, lambda: script.run(save=saving(lambda: tmp_path, [0], (0, 3))))
+    results = on_ranks(2, warnings_in, script.run, tmp_path, (0, 3))
+    assert [[entry[:3] for entry in log] for log, _ in results] == [[entry[:3] for entry in log[3:]] for log in whole]
+    assert ["read again up to step 3" in warning for warning in results[1][1]] == [True]
+
+
+def on_own_node(root, swapped=False):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    return root / f"node{int(os.environ['RANK']) ^ swapped}"
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("loader", [ALL["augmented"], lambda: own_part((0, 45, 48))], ids=["indexed", "split"])
+@loads_without_a_random_state
+def test_a_disk_per_node_even_if_the_nodes_come_back_under_other_ranks(loader, swapped, tmp_path):
+    script = Script(loader, 2, seed_by_rank=True)
+    whole = on_ranks(2, lambda: script.run(save=saving(lambda: on_own_node(tmp_path))))
+    assert on_ranks(2, lambda: script.run(on_own_node(tmp_path, swapped), CUT)) == rests(whole)
+
+
+def automatic(root, swapped=False):
+    project = ProjectConfiguration(str(on_own_node(root, swapped)), automatic_checkpoint_naming=True)
+    accelerator = make_accelerator(True, project_config=project)
+    return accelerator, iter(accelerator.prepare(DataLoader(range(40))))
+
+
+@loads_without_a_random_state
+def test_ranks_agree_on_the_newest_checkpoint_and_numbering_goes_on(tmp_path):
+    def first_run():
+        accelerator, batches = automatic(tmp_path)
+        for _ in islice(batches, 3):
+            accelerator.save_state()
+
+    def next_run():
+        accelerator, batches = automatic(tmp_path, swapped=True)
+        latest = latest_checkpoint(Path(accelerator.project_dir, "checkpoints"))
+        accelerator.load_state(None)
+        batch = next(batches).item()
+        accelerator.save_state()
+        return Path(latest).name, batch, accelerator.save_iteration
+
+    on_ranks(2, first_run)
+    # The kill came after rank 1 had written its record, and in the next save before anyone had.
+    (tmp_path / "node0/checkpoints/checkpoint_1/dl_complete_rank0.json").write_text("{")
+    for record in tmp_path.glob("*/checkpoints/checkpoint_2/dl_complete*"):
+        record.unlink()
+    assert on_ranks(2, next_run) == [("checkpoint_1", 4, 3), ("checkpoint_1", 5, 3)]
+
+
+@loads_without_a_random_state
+def test_a_complete_checkpoint_is_not_overwritten_and_one_nodes_copy_loads(tmp_path):
+    def save():
+        accelerator, batches = automatic(tmp_path)
+        next(batches)
+        return outcome(accelerator.save_state)
+
+    def load():
+        accelerator, batches = automatic(tmp_path)
+        accelerator.load_state(None)
+        return next(batches).item()
+
+    assert on_ranks(2, save) == ["no error"] * 2
+    assert all("exists already" in error for error in on_ranks(2, save))
+    shutil.rmtree(tmp_path / "node1")
+    shutil.copytree(tmp_path / "node0", tmp_path / "node1")
+    assert on_ranks(2, load) == [2, 3]
+
+
+def test_a_mount_without_rename_delete_or_fsync(tmp_path):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def save_twice():
+        os.rename = os.replace = os.fsync = os.unlink = Path.unlink = refuse
+        return script.run(save=lambda accelerator, cut: cut in ((0, 1), CUT) and accelerator.save_state(tmp_path))
+
+    script = Script(ALL["augmented"])
+    whole = alone(save_twice)
+    assert [alone(script.run, tmp_path, CUT)] == rests([whole])
+
+
+def test_a_copy_counts_only_once_it_has_been_synced_after_the_save(tmp_path):
+    def sync(*_):
+        shutil.copytree(tmp_path / "local", tmp_path / "bucket", dirs_exist_ok=True)
+
+    def run():
+        accelerator = make_accelerator()
+        accelerator.prepare(DataLoader(range(8)))
+        found = [latest_checkpoint(tmp_path / "bucket")]
+        accelerator.register_save_state_pre_hook(sync)
+        for step in (9, 10):
+            accelerator.save_state(tmp_path / "local" / f"checkpoint-{step}")
+            found.append(latest_checkpoint(tmp_path / "bucket"))
+        sync()
+        for stray in ("dl_position_0_rank0.bin.tmp", "dl_position_unfinished_rankX", "dl_position_0_rank7.bin"):
+            (tmp_path / "bucket" / "checkpoint-10" / stray).touch()
+        (tmp_path / "bucket" / "logs-99").mkdir()
+        accelerator.load_state(latest_checkpoint(tmp_path / "bucket"))
+        return [path and Path(path).name for path in (*found, latest_checkpoint(tmp_path / "bucket"))]
+
+    assert alone(run) == [None, None, "checkpoint-9", "checkpoint-10"]
+
+
+def test_the_main_process_alone_may_load(tmp_path):
+    def run():
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(DataLoader(range(8)))
+        accelerate_dl_patch.apply(timeout=1.5)
+        for batch in loader:
+            if accelerator.is_main_process and batch == 2:
+                accelerator.save_state(tmp_path)
+        if accelerator.is_main_process:
+            accelerator.load_state(tmp_path)
+        accelerator.wait_for_everyone()
+        return loader.state_dict()["step"]
+
+    assert on_ranks(2, run) == [2, 4]
+
+
+# Other loaders, other data
+
+
+def three_loaders(names, folder, load_after=None):
+    """Saves if `load_after` is None. Returns what the training loader gives after its third step."""
+    makers = {
+        "train": lambda: DataLoader(Augmented(20), 2, shuffle=True),
+        "validation": lambda: DataLoader(range(6), 2),
+        "longer validation": lambda: DataLoader(range(8), 2),
+        "stream": lambda: DataLoader(Stream(6), 2),
+    }
+    accelerator, loaders = make_accelerator(stateful=True), {}
+    set_seed(0)
+    for place, name in enumerate([*names, None]):
+        if place == load_after:
+            accelerator.load_state(folder)
+        if name:
+            loaders[name] = accelerator.prepare(makers[name]())
+    batches = iter(loaders["train"])
+    if load_after is None:
+        kept = iter(loaders["validation"])
+        next(kept)
+        accelerator.backward(torch.ones(1, requires_grad=True).sum())
+        kept.close()
+        for _ in islice(batches, 3):
+            accelerator.backward(torch.ones(1, requires_grad=True).sum())
+        accelerator.save_state(folder)
+    return [str(batch) for batch in batches], torch.rand(()).item()
+
+
+@pytest.mark.parametrize(
+    ("names", "load_after"),
+    [
+        (["stream", "validation", "train"], 3),
+        (["train"], 1),
+        (["validation", "train"], 1),
+        (["train", "validation"], 0),
+    ],
+    ids=["other order", "fewer", "one after the load", "all after the load"],
+)
+def test_loaders_find_their_positions(names, load_after, tmp_path):
+    wanted = on_ranks(2, three_loaders, ["train", "validation", "stream"], tmp_path)
+    assert on_ranks(2, three_loaders, names, tmp_path, load_after) == wanted
+
+
+def test_a_changed_validation_loader_blocks_nothing(tmp_path):
+    def run(size):
+        accelerator = make_accelerator(stateful=True)
+        train, validation = accelerator.prepare(DataLoader(range(8)), DataLoader(range(size)))
+        if size != 6:
+            accelerator.load_state(tmp_path)
+            return len(list(train)), len(list(validation))
+        for _ in islice(train, 1):
+            accelerator.backward(torch.ones(1, requires_grad=True).sum())
+            for _ in islice(validation, 2):
+                accelerator.save_state(tmp_path)
+
+    alone(run, 6)
+    assert alone(warnings_in, run, 9) == ((7, 9), [])
+
+
+def on_more_data(folder, cut, style, **options):
+    Script(lambda: DataLoader(range(8), 2, shuffle=True), style=style).run(save=saving(lambda: folder, cut=cut))
+    accelerate_dl_patch.apply(**options)
+    accelerator, loader = Script(lambda: DataLoader(range(12), 2, shuffle=True), style=style).start()
+    accelerator.load_state(folder)
+    epoch = loader.iteration
+    return epoch, len(list(accelerator.skip_first_batches(loader, 2) if cut == CUT else loader))
+
+
+@pytest.mark.parametrize(
+    ("cut", "style", "options", "wanted", "said"),
+    [
+        ((1, 4), "stateful", {}, (2, 6), []),
+        (CUT, "skip", {}, (0, 4), ["are skipped, as on stock"]),
+        (CUT, "stateful", {"on_mismatch": "restart"}, (1, 6), ["epoch 1 starts again"]),
+    ],
+    ids=["between epochs", "a bookmark", "restart"],
+)
+def test_a_position_that_meets_other_data(cut, style, options, wanted, said, tmp_path):
+    result, told = alone(warnings_in, lambda: on_more_data(tmp_path, cut, style, **options))
+    assert result == wanted
+    assert all(part in warning for part, warning in zip(said, told, strict=True))
+
+
+def test_a_loader_that_would_continue_in_other_data_is_refused_with_the_remedies(tmp_path):
+    error = alone(outcome, on_more_data, tmp_path, CUT, "stateful")
+    assert error.startswith("CheckpointError")
+    assert all(part in error for part in ("was 8 and is 12", 'on_mismatch="restart"', "ignore_data_skip"))
+    assert "not 'skip'" in outcome(lambda: accelerate_dl_patch.apply(on_mismatch="skip"))
+
+
+def test_a_stream_that_has_grown_between_epochs_is_read_whole(tmp_path):
+    alone(lambda: Script(lambda: DataLoader(StatefulStream(8), 2)).run(save=saving(lambda: tmp_path, cut=(0, 4))))
+    log = alone(Script(lambda: DataLoader(StatefulStream(12), 2), epochs=2).run, tmp_path, (1, 0))
+    assert [sample for _, (batch,), _, _ in log for sample in batch] == list(range(11, -1, -1))
