@@ -10,10 +10,10 @@ import traceback
 import warnings
 from collections.abc import Iterable
 
-import torch.distributed as dist
 from tqdm import tqdm
 
 from .errors import PatchWarning
+from .process import process_rank
 
 logger = logging.getLogger("accelerate_dl_patch")
 _warned: set[str] = set()
@@ -34,7 +34,7 @@ if logger.level == logging.NOTSET:
 
 
 def is_main_process() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+    return process_rank() == 0
 
 
 def inform(message: str) -> None:

@@ -15,12 +15,11 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
-
 from ..checkpoint import encoding, stored
 from ..errors import CheckpointError
 from ..loaders.base import Loader
 from ..messages import warn_once
+from ..process import process_rank
 
 Function = Callable[..., Any]
 
@@ -29,15 +28,11 @@ _KEY = re.compile(r"rank_(\d+)_layout_[0-9a-f]{8}")
 _STOCK_KEYS = ("_num_yielded", "_iterator_finished", "_steps_since_snapshot", "_snapshot._snapshot_step")
 
 
-def _rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-
-
 def _key_for(state: Mapping[str, Any]) -> str:
     """Equal in two runs if this rank reads the same part of the data in both."""
     layout = stored.layout_in(state)
     part = layout and (layout.mode, layout.world, layout.rank)
-    return f"rank_{_rank()}_layout_{zlib.crc32(repr(part).encode()):08x}"
+    return f"rank_{process_rank()}_layout_{zlib.crc32(repr(part).encode()):08x}"
 
 
 # Saving
@@ -115,7 +110,7 @@ class _Slot:
             warn_once(f"The checkpoint holds no position for {self._path!r}, so that loader stays where it is.")
             return
         by_rank = {int(match[1]): self._unpack(name) for name in found if (match := _KEY.fullmatch(name))}
-        state = stored.of_ranks(by_rank, _rank()) if by_rank else _as_stock_state(found)
+        state = stored.of_ranks(by_rank, process_rank()) if by_rank else _as_stock_state(found)
         if isinstance(self._original, Loader):
             self._original.load_state_dict(state)
         else:
@@ -153,7 +148,7 @@ def _saved_keys(reader: Any) -> list[str]:
     with suppress(Exception):
         return list(reader.read_metadata().state_dict_metadata)
     with suppress(Exception):  # A save with `use_collectives=False` leaves an index for each rank.
-        return list(reader.read_metadata(rank=_rank()).state_dict_metadata)
+        return list(reader.read_metadata(rank=process_rank()).state_dict_metadata)
     return []
 
 

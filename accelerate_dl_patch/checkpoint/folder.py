@@ -28,7 +28,6 @@ class View:
 @dataclass(frozen=True)
 class Contents:
     holders: dict[Key, list[int]] = field(default_factory=dict)  # the places of the views that have each position file
-    processes: int | None = None  # that were running; None before format 3
     unfinished: str | None = None  # why the save counts as cut short
     error: str | None = None  # why it cannot be loaded
     all_finished: bool = False  # whether every rank is known to have taken part
@@ -119,7 +118,7 @@ def _judge_records(folder: Path, views: Sequence[View], records: dict[int, Recor
             holders |= begun
             if not leading.all_finished:
                 unfinished = f"rank {rank} never finished saving it"
-    return Contents(holders, leading.processes, unfinished, error, leading.all_finished)
+    return Contents(holders, unfinished, error, leading.all_finished)
 
 
 def _holders(views: Sequence[View], key: Key, checksum: str) -> list[int]:

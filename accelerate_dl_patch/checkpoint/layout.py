@@ -83,6 +83,10 @@ class Layout:
         """Whether each rank reads the same part of the data as it did."""
         return self.mode == saved.mode and self.world == saved.world
 
+    def reads_part_of(self, saved: "Layout") -> bool:
+        """Whether this rank reads the very part that the rank with `saved` did."""
+        return self.rank == saved.rank and self.has_parts_of(saved)
+
     def resembles(self, saved: "Layout") -> tuple[bool, ...]:
         """How likely this is the loader that `saved` came from. A greater result is likelier."""
         same_data = self.other_data_than(saved) is None

@@ -91,15 +91,14 @@ def _nearest_rank(positions: Mapping[int, Position], request: Request) -> int:
 
     def distance(rank: int) -> tuple[bool, bool, int]:
         saved = positions[rank].layout
-        same_part = saved is None or (saved.rank == request.layout.rank and request.layout.has_parts_of(saved))
+        same_part = saved is None or request.layout.reads_part_of(saved)
         return not same_part, not (same_part and rank == request.rank), rank
 
     return min(positions, key=distance)
 
 
 def _is_own(rank: int, saved: Layout, request: Request) -> bool:
-    same_part = saved.rank == request.layout.rank and request.layout.has_parts_of(saved)
-    return same_part and (rank == request.rank or saved.world > 1)
+    return request.layout.reads_part_of(saved) and (rank == request.rank or saved.world > 1)
 
 
 def _serves_all_ranks(saved: Layout) -> bool:

@@ -4,7 +4,6 @@ The judgement is that of the code that loads a checkpoint, so that the two canno
 machine's disk alone. With a disk per node, the other nodes' ranks show up as having no files.
 """
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from ..checkpoint.stored import as_plain
 from ..errors import CheckpointError
 from ..ranks.meetings import Party
 from ..saving.positions import SavedPositions
-from ..saving.survey import TRAINER_STATE
+from ..saving.survey import TRAINER_STATE, lacks_trainer_state
 
 
 @dataclass(frozen=True)
@@ -119,17 +118,6 @@ def _problems_of_the_whole(folder: Path, view: View) -> list[str]:
         SavedPositions(folder, 0, Party(everyone=False))
     except CheckpointError as error:
         return [str(error)]
-    if _lacks_trainer_state(folder):
+    if lacks_trainer_state(folder):
         return [f"{folder} is incomplete: Trainer never finished its {TRAINER_STATE}. Use an earlier checkpoint."]
     return []
-
-
-def _lacks_trainer_state(folder: Path) -> bool:
-    """Trainer writes that file last, after the ranks' records."""
-    if not any(folder.glob("rng_state*")):
-        return False  # `save_state` has written this checkpoint.
-    try:
-        json.loads((folder / TRAINER_STATE).read_bytes())
-    except (OSError, ValueError):
-        return True
-    return False

@@ -10,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from ..errors import RankError
+from ..process import is_distributed
 from ..sources.contract import REPLAY_ADVICE
 from .ranks import run_on_ranks
 from .report import Verification
@@ -50,7 +49,7 @@ def verify(
     fewest_ranks = min(ranks, resume_ranks)
     if fewest_ranks < 1 or steps < 2:
         raise ValueError(f"verify needs at least 1 rank and 2 steps, not {fewest_ranks} and {steps}.")
-    if dist.is_available() and dist.is_initialized():
+    if is_distributed():
         raise ValueError("verify starts its own ranks. Call it outside of a distributed job.")
     resolve(target)
     kind = Trial if resume_ranks == ranks else Resize

@@ -58,13 +58,12 @@ class ScriptRules:
 
     def load(self, resume: Resume, layout: Layout) -> None:
         position = resume.position
+        self.check = None
         if resume.outcome is Outcome.SET_ASIDE:
             self._set_aside = resume.reason
             self._tracker.unload()
-            self.check = None
             return
         self._tracker.load(resume)
-        self.check = None
         if resume.outcome is not Outcome.RESTART:
             self.check = ResumeCheck(resume, self._tracker.steps_that_mean_the_position(layout))
         self._trains = position.trains

@@ -11,19 +11,19 @@ from typing import Any, Protocol
 from ..checkpoint.layout import BY_THE_DATA, DISPATCHED, Layout
 from ..errors import RankError
 from ..messages import warn_once
+from ..process import process_count
 from ..ranks.balance import Balancer
 from ..ranks.channel import Channel
-from ..ranks.company import Company
+from ..ranks.company import ENTER_THE_LOOP, Company
 from ..ranks.dispatch import Receiver, Sender
 from ..ranks.feed import Feed
 from ..ranks.lookahead import Lookahead
-from ..ranks.meetings import Meetings, process_count
+from ..ranks.meetings import Meetings
 from ..ranks.regroup import Regrouper
 from ..sources.contract import Source
 from ..sources.workers import pinner
 from .passes import Pass, Plan
 
-_PURPOSE = "enter the loop over the data"
 _WAIT_FOR_REPLAYERS = 5.0  # seconds
 
 
@@ -93,7 +93,7 @@ class EachReads(Spread):
 
 def _seed_of_rank_zero(seed: int) -> int:
     meetings = Meetings.current()
-    meetings.require(_PURPOSE)
+    meetings.require(ENTER_THE_LOOP)
     return int(meetings.gather_text(str(seed))[0])
 
 
@@ -124,7 +124,7 @@ class RankZeroReads(Spread):
                 "Dispatching batches needs torch.distributed, which this backend has not set up. "
                 "Pass dispatch_batches=False, or split the stream with accelerate_dl_patch.shard()."
             )
-        channel = Channel.meet(_PURPOSE) if self.processes > 1 else None
+        channel = Channel.meet(ENTER_THE_LOOP) if self.processes > 1 else None
         if channel is not None and channel.rank > 0:
             return Receiver(lookahead, channel, pinner(source.loader))
         regrouper = Regrouper(self.world, self.split_batches, self.slice_fn)

@@ -15,7 +15,7 @@ from ..loaders import new_options
 from ..loaders.activity import note_training
 from ..loaders.base import Loader
 from ..loaders.prepare import is_foreign_loader
-from ..ranks.meetings import process_count
+from ..process import process_count
 from ..ranks.metrics import RealRows, gather_real
 
 Method = Callable[..., Any]

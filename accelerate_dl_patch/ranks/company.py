@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from .meetings import Meetings, collectives_so_far
 
-_PURPOSE = "enter the loop over the data"
+ENTER_THE_LOOP = "enter the loop over the data"
 _FIRST_WAIT = 1.0  # seconds, which is what a peek on one rank costs, twice
 _LATER_WAIT = 10.0  # for ranks that have taken the step before together
 
@@ -60,5 +60,5 @@ class Company:
         return self._meetings.offer(f"{self._loader}/{self._meetings.moment()}/{step}", seconds, insist)
 
     def _enter_lockstep(self) -> None:
-        self._meetings.require(_PURPOSE)
+        self._meetings.require(ENTER_THE_LOOP)
         self.is_here = self.is_in_lockstep = True

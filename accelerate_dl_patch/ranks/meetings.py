@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ..errors import RankError
+from ..process import process_count
 from ..settings import settings
 from .failure import Failure
 
@@ -24,10 +25,6 @@ T = TypeVar("T")
 ADVICE = "All ranks must do this together. To wait longer, pass timeout=SECONDS to accelerate_dl_patch.apply()."
 _ALL_HERE = "all here"
 _LONGEST_NAP = 0.05  # seconds
-
-
-def process_count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def patience() -> timedelta:

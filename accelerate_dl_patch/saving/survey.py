@@ -86,14 +86,14 @@ def _newest_first(folders: list[Path], party: Party, of_trainer: bool) -> Iterat
     for folder in reversed(folders):
         contents = survey(folder, party)
         is_there = party.gather(bool(listing(folder)))
-        if any(party.gather(_lacks_trainer_state(folder, of_trainer))):
+        if any(party.gather(lacks_trainer_state(folder, of_trainer))):
             continue
         if not all(is_there) and not contents.all_finished:
             contents = replace(contents, unfinished="a node has none of it")
         yield folder, contents
 
 
-def _lacks_trainer_state(folder: Path, of_trainer: bool) -> bool:
+def lacks_trainer_state(folder: Path, of_trainer: bool = False) -> bool:
     """Trainer writes that file last, after the ranks' records."""
     names = listing(folder)
     if not names or not (of_trainer or any(name.startswith("rng_state") for name in names)):

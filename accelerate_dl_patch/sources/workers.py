@@ -31,6 +31,10 @@ class _Host(Dataset[Any]):
     def __init__(self, reader: Any) -> None:
         self.reader = reader
 
+    @property
+    def dataset(self) -> Any:
+        return self.reader.dataset
+
     def __getitem__(self, task: Task) -> Any:
         return task and getattr(self.reader, task[0])(*task[1:])
 
@@ -51,9 +55,10 @@ def worker_info(index: int, count: int, seed: int, dataset: Any) -> WorkerInfo |
     return WorkerInfo(id=index, num_workers=count, seed=seed + index, dataset=dataset) if count else None
 
 
-def _start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
+def start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
+    """The `worker_init_fn` for a dataset of the patch's own, which has the script's as its `dataset`."""
     info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.reader.dataset)  # what users' code expects to find there
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # what users' code expects to find there
     if init is not None:
         init(worker_id)
 
@@ -188,6 +193,6 @@ class Workers:
             _Host(reader),
             self.seeding,
             sampler=self._tasks,
-            worker_init_fn=None if bare else partial(_start_worker, loader.worker_init_fn),
+            worker_init_fn=None if bare else partial(start_worker, loader.worker_init_fn),
             persistent_workers=loader.persistent_workers and not bare,
         )

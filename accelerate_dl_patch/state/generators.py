@@ -18,7 +18,7 @@ from .walk import GENERATORS, Owners, Slot, entries_of
 GeneratorStates = dict[Slot, tuple[str, Any]]  # each one's library, and its state
 Seeds = dict[Slot, int]
 
-_GLOBAL = (torch.default_generator, random.getstate.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+GLOBAL_GENERATORS = (torch.default_generator, random.getstate.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _EMPTY = ("none", None)
 _SMALLEST_DRAWN_SEED = 10**8  # People choose 42 or a date. A longer seed comes from the clock or another generator.
 
@@ -36,7 +36,7 @@ class _Place(NamedTuple):
 
 def is_generator(value: Any) -> bool:
     own = issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
-    return own and not any(value is shared for shared in _GLOBAL)
+    return own and not any(value is shared for shared in GLOBAL_GENERATORS)
 
 
 def holds_generators(value: Any) -> bool:

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import DataLoader
 
@@ -20,6 +19,7 @@ from ...checkpoint.states import IndexedCarryOver, IndexedCursor, IndexedStart, 
 from ...checkpoint.stored import thaw
 from ...errors import CheckpointError
 from ...messages import explain, warn_unless_explained
+from ...process import process_count
 from ...settings import settings
 from ...state import rng
 from ...state.attributes import Attributes, ChangedAttributes, warn_of_losses
@@ -88,8 +88,7 @@ class IndexedSource(Source):
             return replace(layout, mode=BY_THE_DATA, world=count, rank=index, elastic=False)
         if hasattr(samplers.own, "dp_size") and share.count == 1:
             # Trainer's `batch_rebalance` switches Accelerate's shard wrapper off, and deals the batches out itself.
-            ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-            return replace(layout, elastic=False, settings={"the batch sampler's number of ranks": ranks})
+            return replace(layout, elastic=False, settings={"the batch sampler's number of ranks": process_count()})
         return layout
 
     def epoch_samples(self) -> int | None:

@@ -11,7 +11,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from ...checkpoint.handover import cursor_of, workers_at_start
@@ -20,6 +19,7 @@ from ...checkpoint.resume import Resume
 from ...checkpoint.states import Snapshots, StreamCarryOver, StreamCursor, StreamStart, WorkerSnapshot, WorkerState
 from ...checkpoint.stored import thaw
 from ...messages import explain, warn_once
+from ...process import process_count, process_rank
 from ...state import rng
 from ...state.attributes import ChangedAttributes, warn_of_losses
 from ...state.declared import declares_state
@@ -111,7 +111,7 @@ class StreamSource(Source):
                 self._dataset.generator.manual_seed(opening.epoch)
 
         batching = self._batching(len(saved.workers))
-        setup = None if start.pipe_seed is None else PipeSetup(start.pipe_seed, *_rank_and_world())
+        setup = None if start.pipe_seed is None else PipeSetup(start.pipe_seed, process_rank(), process_count())
         restore = opening.resume is not None or self._inherited
         self._inherited = False
         goals = [Goal(opening.epoch, setup, state, restore, self._old_share(opening)) for state in saved.workers]
@@ -151,6 +151,11 @@ class StreamSource(Source):
             return None
         workers = workers_at_start(resume.position.layout, cursor)
         return None if workers == self.loader.num_workers else workers
+
+    def _has_guests(self, resume: Resume) -> bool:
+        """Whether the epoch began with other ranks or workers."""
+        cursor = cursor_of(resume.position)
+        return cursor is not None and (cursor.lanes is not None or self._other_workers(resume) is not None)
 
     def _old_share(self, opening: Opening) -> Share | None:
         saved = opening.resume.position.layout if opening.resume else None
@@ -232,8 +237,7 @@ class StreamSource(Source):
         return StreamCarryOver(seeding, lasting, self._seeder.capture(), self._seeder.seeds, order)
 
     def obstacle_to(self, resume: Resume) -> str | None:
-        cursor = cursor_of(resume.position)
-        if cursor is None or (cursor.lanes is None and self._other_workers(resume) is None):
+        if not self._has_guests(resume):
             return None
         try:
             self._kind.copy(self._shape.whole)
@@ -247,8 +251,7 @@ class StreamSource(Source):
         self._seeder.restore(carry_over.generator, leave=self._seeder.reseeded(carry_over.seeds))
         if carry_over.order is not None and resume.same_data:
             self._kind.restore_order(self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order)
-        cursor = cursor_of(resume.position)
-        has_guests = cursor is not None and (cursor.lanes is not None or self._other_workers(resume) is not None)
+        has_guests = self._has_guests(resume)
         fits = len(carry_over.workers) == max(self.loader.num_workers, 1) and resume.same_data and not has_guests
         self._workers.reset(carry_over.seeding if fits or resume.exact else None)
         self._carry_overs = carry_over.workers if fits else ()
@@ -277,7 +280,3 @@ def _catch_up(stream: StreamCopy, resume: Resume | None, precisely: bool) -> Non
             stream.attributes.catch_up(stream.rewound, saved.attributes)
             if precisely:
                 stream.attributes.overrule(saved.attributes, counters=True)
-
-
-def _rank_and_world() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)

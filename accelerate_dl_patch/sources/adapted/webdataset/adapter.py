@@ -63,40 +63,39 @@ class WebDatasetAdapter(ResizableAdapter):
                 batch_sizes.append(stage.args[0] if stage.args else stage.kw.get("batchsize"))
         return {"batch sizes": batch_sizes, WORKERS: [loader.num_workers for loader in loaders]}
 
-    def _known_loader(self) -> DataLoader | None:
-        """The torch loader, if we know the whole pipeline. The script may change that at any time between passes."""
+    def _known(self) -> tuple[DataLoader, Plan] | None:
+        """The torch loader and its plan, if we know the whole pipeline. The script may change that between passes."""
         torch_loader = torch_loader_of(self.loader)
-        if torch_loader is None or plan_for(torch_loader.dataset) is None:
+        if torch_loader is None:
             return None
         if torch_loader._iterator is not None:  # Persistent workers from before `prepare` have a past of their own.
             return None
-        return torch_loader
-
-    def _plan(self) -> Plan | None:
-        torch_loader = self._known_loader()
-        return None if torch_loader is None else plan_for(torch_loader.dataset)
+        plan = plan_for(torch_loader.dataset)
+        return None if plan is None else (torch_loader, plan)
 
     def _counted_epochs(self) -> list[int]:
-        plan = self._plan()
-        return [stage.epoch for stage in plan.epoch_counters] if plan else []
+        known = self._known()
+        if known is None:
+            return []
+        _, plan = known
+        return [stage.epoch for stage in plan.epoch_counters]
 
     def has_state(self) -> bool:
-        return self._has_own_state or self._known_loader() is not None
+        return self._has_own_state or self._known() is not None
 
     def iterate(self) -> Iterator[Any]:
         saved = self._restored
         self._restored = None
         self._latest_pass = None
-        torch_loader = self._known_loader()
-        if torch_loader is None:
+        known = self._known()
+        if known is None:
             return self._replayed_to(saved)
+        torch_loader, plan = known
         workers = max(torch_loader.num_workers, 1)
         if saved is not None and has_guests(saved, torch_loader.num_workers):
             workers = len(saved.workers)
         elif saved is not None and len(saved.workers) != workers:
             saved = None  # It is from an earlier epoch, and new workers inherit nothing.
-        plan = plan_for(torch_loader.dataset)
-        assert plan is not None
         obstacle = resizing.obstacle_in(self.loader, torch_loader, plan)
         ledger = Ledger(plan, workers, saved, obstacle)
         return self._batches_of(LoaderPass(self.loader, torch_loader, self._workers, saved, ledger))
@@ -121,12 +120,11 @@ class WebDatasetAdapter(ResizableAdapter):
         return None if state is None else state.to_dict()
 
     def state_between_epochs(self) -> Any:
-        torch_loader = self._known_loader()
-        if torch_loader is None:
+        known = self._known()
+        if known is None:
             return None
+        torch_loader, plan = known
         if not torch_loader.num_workers:
-            plan = plan_for(torch_loader.dataset)
-            assert plan is not None
             return LoaderState([state_between_epochs(plan)], seeding=None, repeat=None).to_dict()
         states = self._workers.final_states()
         if states is None:
@@ -154,10 +152,10 @@ class WebDatasetAdapter(ResizableAdapter):
         return self._latest_pass.ledger.remainder_later()
 
     def obstacle_to(self, remainder: Remainder) -> str | None:
-        torch_loader = self._known_loader()
-        plan = self._plan()
-        if torch_loader is None or plan is None:
+        known = self._known()
+        if known is None:
             return resizing.UNKNOWN
+        torch_loader, plan = known
         if plan.shard_list != remainder.shard_list:
             return f"the WebDataset had {remainder.shard_list} and has {plan.shard_list}"
         return resizing.obstacle_in(self.loader, torch_loader, plan)
@@ -172,11 +170,10 @@ class WebDatasetAdapter(ResizableAdapter):
         return resizing.refitted(LoaderState.from_dict(state), plan, self._fresh_epochs(plan, epoch)).to_dict()
 
     def _still_known(self) -> tuple[DataLoader, Plan]:
-        torch_loader = self._known_loader()
-        plan = self._plan()
-        if torch_loader is None or plan is None:
+        known = self._known()
+        if known is None:
             raise CheckpointError(f"The loader has changed since the checkpoint was loaded: {resizing.UNKNOWN}.")
-        return torch_loader, plan
+        return known
 
     def _fresh_epochs(self, plan: Plan, epoch: int) -> list[int]:
         """What the stages have counted during `epoch`, in a run that has had this hardware all along."""

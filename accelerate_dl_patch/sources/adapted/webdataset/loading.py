@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ....state import rng
-from ...workers import with_workers_of
+from ...workers import start_worker, with_workers_of
 from .guests import has_guests
 from .ledger import Ledger
 from .plan import plan_for
@@ -24,7 +24,7 @@ from .repeats import Repeats
 from .state import LoaderState, WorkerState
 from .sweep import through
 from .user_code import UserCode
-from .worker import Report, WorkerDataset, restore_epochs, start_worker
+from .worker import Report, WorkerDataset, restore_epochs
 
 
 class Workers:

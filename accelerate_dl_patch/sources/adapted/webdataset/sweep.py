@@ -40,11 +40,10 @@ def through(stages: list[Any], items: Iterator[Any], resumed: bool) -> Iterator[
 
 def _global_generators() -> Any:
     """A value that changes with every draw. It is needed twice a sample, and copying memory beats `rng.capture`."""
-    python = watch.python_memory()
-    numpy = watch.numpy_memory()
-    if not python or not numpy or torch.cuda.is_initialized():
+    memory = watch.both_memories()
+    if not memory or torch.cuda.is_initialized():
         return rng.capture()
-    return b"".join(python + numpy), rng.generator_bytes(torch.default_generator)
+    return b"".join(memory), rng.generator_bytes(torch.default_generator)
 
 
 class Sweep:

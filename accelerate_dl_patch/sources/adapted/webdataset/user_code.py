@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from ....state import rng
+from ....state.generators import GLOBAL_GENERATORS
 from ..adapter import derives_from
 
 _MOST_OBJECTS = 5000  # Beyond these, we give up and assume that there is state.
@@ -39,7 +40,6 @@ _TRUSTED = sys.stdlib_module_names | {
 }
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, np.generic)
 _NO_STATE = (types.ModuleType, types.CodeType, logging.Logger, type(lru_cache(len)))
-_GLOBAL_GENERATORS = (torch.default_generator, random.getstate.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 
 
 class UserCode:
@@ -47,7 +47,7 @@ class UserCode:
         self._changed = False
         self._checks: list[Callable[[], bool]] = []  # Each says whether one object is as it was.
         try:
-            self._watch_all(roots, ignored=[*_GLOBAL_GENERATORS, *saved_elsewhere])
+            self._watch_all(roots, ignored=[*GLOBAL_GENERATORS, *saved_elsewhere])
         except Exception:  # An object that cannot be looked at must not stop a run.
             self._changed = True
 

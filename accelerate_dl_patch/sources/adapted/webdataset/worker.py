@@ -200,11 +200,3 @@ def _check_fit(saved: WorkerState, plan: Plan | None) -> None:
             f"The checkpoint does not fit this WebDataset: the pipeline was ({saved.outline}) and is ({now}). Resume "
             "with the shards and stages that it was taken on, or delete its dl_position_* files to start the data anew."
         )
-
-
-def start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
-    """The `worker_init_fn` that goes with a `WorkerDataset`."""
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)  # The script's code expects its own dataset there.
-    if init is not None:
-        init(worker_id)

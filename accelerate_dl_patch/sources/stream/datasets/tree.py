@@ -9,7 +9,7 @@ from copy import copy
 from typing import Any
 
 # The methods with which a step builds a variant of itself. They name the stock class, and so undo a swap.
-REBUILDERS = ("shift_rngs", "shuffle_data_sources", "shard_data_sources", "reshard_data_sources")
+_REBUILDERS = ("shift_rngs", "shuffle_data_sources", "shard_data_sources", "reshard_data_sources")
 
 
 def children(step: Any) -> list[Any]:
@@ -43,15 +43,20 @@ def with_children(step: Any, new_children: list[Any]) -> Any:
 
 def keep_class(ours: type, stock: type) -> None:
     """Make the variants that a step of our subclass builds of itself belong to that subclass too."""
+    swap_rebuilt(ours, stock, lambda step: setattr(step, "__class__", ours))
 
-    def keeping(method: Callable[..., Any]) -> Callable[..., Any]:
+
+def swap_rebuilt(ours: type, stock: type, swap: Callable[[Any], None]) -> None:
+    """Call `swap` on each variant that a step of our subclass builds of itself."""
+
+    def swapping(method: Callable[..., Any]) -> Callable[..., Any]:
         def rebuild(step: Any, *args: Any, **kwargs: Any) -> Any:
             rebuilt = method(step, *args, **kwargs)
-            rebuilt.__class__ = ours
+            swap(rebuilt)
             return rebuilt
 
         return rebuild
 
-    for name in REBUILDERS:
+    for name in _REBUILDERS:
         if hasattr(stock, name):
-            setattr(ours, name, keeping(getattr(stock, name)))
+            setattr(ours, name, swapping(getattr(stock, name)))

@@ -5,7 +5,7 @@ given another reader. For the part of the file that this reader jumps over, it y
 which the stock source counts and drops like any other.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from functools import partial
 from itertools import chain, islice
@@ -100,18 +100,9 @@ def make_seeking(step: Any) -> None:
     step.__class__ = _SEEKING.get(type(step), type(step))
 
 
-def _still_seeking(name: str) -> Callable[..., Any]:
-    def rebuild(self: _Seeks, *args: Any, **kwargs: Any) -> Any:
-        rebuilt = getattr(self.STOCK, name)(self, *args, **kwargs)
-        make_seeking(rebuilt)
-        return rebuilt
-
-    return rebuild
-
-
-for _name in tree.REBUILDERS:
-    if hasattr(Stock, _name):
-        setattr(_Seeks, _name, _still_seeking(_name))
+# Shuffling one of the two stock classes may give the other, so the result's own class decides.
+for _stock, _ours in _SEEKING.items():
+    tree.swap_rebuilt(_ours, _stock, make_seeking)
 
 
 def _what_cannot_seek(step: Any) -> str | None:
