@@ -187,6 +187,21 @@ def test_the_main_process_alone_may_load(tmp_path):
     assert on_ranks(2, run) == [2, 4]
 
 
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_the_main_process_alone_may_try_a_checkpoint_that_is_not_there(is_automatic, tmp_path):
+    def run():
+        project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=is_automatic)
+        accelerator = make_accelerator(project_config=project)
+        loader = accelerator.prepare(DataLoader(range(8)))
+        if accelerator.is_main_process:
+            with pytest.raises((ValueError, FileNotFoundError)):  # stock's, on which a script starts a new run
+                accelerator.load_state(None if is_automatic else tmp_path / "none")
+        accelerator.wait_for_everyone()
+        return len(list(loader))
+
+    assert on_ranks(2, run, timeout=40) == [4, 4]
+
+
 # Other loaders, other data
 
 

@@ -21,10 +21,10 @@ from .survey import survey
 
 
 def party_for(folder: Path, rank: int) -> Party:
-    """All ranks load together. Only one that has its own files may go ahead when the others do not come."""
+    """All ranks load together. One that is left alone goes ahead, unless it needs the others for its position."""
     names = listing(folder)
-    has_all_it_needs = Key(0, rank).name in names or not any(map(files.POSITION_NAME.fullmatch, names))
-    return Party.of_those_who_come("load the checkpoint", insist=not names or not has_all_it_needs)
+    has_positions = any(map(files.POSITION_NAME.fullmatch, names))
+    return Party.of_those_who_come("load the checkpoint", insist=has_positions and Key(0, rank).name not in names)
 
 
 class SavedPositions:
