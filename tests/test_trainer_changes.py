@@ -5,6 +5,7 @@ import os
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -172,3 +173,23 @@ def test_a_trainer_that_finds_its_place_in_an_unknown_way_is_an_error():
         step.check_obeyed(steps_per_epoch=5)
     assert (step // 5, step % 5) == (2, 1)
     step.check_obeyed(steps_per_epoch=5)
+
+
+def test_the_number_of_steps_may_be_numpys(tmp_path):
+    run = partial(train, tmp_path, table, max_steps=np.int64(3), save_strategy="no")
+    assert alone(warnings_in, run) == (alone(run, patched=False), [])
+
+
+def test_a_trainer_whose_budget_is_not_understood_trains_and_resumes_as_stock(tmp_path):
+    class ReturnsAList(Trainer):
+        def set_initial_training_values(self, *args, **kwargs):
+            return list(super().set_initial_training_values(*args, **kwargs))
+
+    def run(name, step):
+        resume = step and tmp_path / name / f"checkpoint-{step}"
+        return train(tmp_path / name, table, resume, kind=ReturnsAList, max_steps=3)
+
+    for step in (None, 2):
+        result, (warning,) = alone(warnings_in, run, "patched", step)
+        assert result == alone(run, "stock", step, patched=False)
+        assert "saves and resumes as stock does" in warning

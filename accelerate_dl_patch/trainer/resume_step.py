@@ -7,6 +7,7 @@ for the length of that division the global step is a number that gives the loade
 
 import sys
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 from ..checkpoint.layout import Layout
@@ -24,16 +25,22 @@ class Budget:
     """The tuple that `set_initial_training_values` returns. Its middle differs from version to version."""
 
     def __init__(self, values: tuple[Any, ...]) -> None:
+        if not _is_budget(values):
+            raise _unknown_trainer(f"set_initial_training_values returned {values}")
         self._values = values
         self.epochs, self.steps_per_epoch = values[:2]
         self.batches_per_epoch, self.max_steps = values[-2:]
-        numbers = (self.epochs, self.steps_per_epoch, self.max_steps)
-        if not all(isinstance(number, (int, float)) and not isinstance(number, bool) for number in numbers):
-            raise _unknown_trainer(f"set_initial_training_values returned {values}")
         self.has_length = self.epochs != sys.maxsize
 
     def values(self) -> tuple[Any, ...]:
         return self.epochs, *self._values[1:-1], self.max_steps
+
+
+def _is_budget(values: Any) -> bool:
+    if not isinstance(values, tuple) or len(values) < 4:
+        return False
+    # They come from the script's arguments, which may be NumPy's numbers.
+    return all(isinstance(number, Real) and not isinstance(number, bool) for number in (*values[:2], values[-1]))
 
 
 @dataclass(frozen=True)

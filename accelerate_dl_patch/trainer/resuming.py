@@ -12,7 +12,7 @@ from typing import Any
 
 from ..backends import ulysses
 from ..checkpoint import stored
-from ..errors import CheckpointError
+from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
 from ..messages import explain, warn_once
 from ..saving.loading import Loading, Target
@@ -57,8 +57,15 @@ class Resuming:
                 "so checkpoints hold no data position. Return self.accelerator.prepare(loader)."
             )
             return values
+        try:
+            self.budget = Budget(values)
+        except PatchError:  # Stock trains all the same.
+            warn_once(
+                f"This Trainer's set_initial_training_values returned {values}, which the patch does not understand, "
+                "so it saves and resumes as stock does. Install a tested version of transformers."
+            )
+            return values
         self.loader = dataloader
-        self.budget = Budget(values)
         if self._checkpoint is not None and not args.ignore_data_skip:
             self._load(Path(self._checkpoint), dataloader, self.budget, args)
         return self.budget.values()
