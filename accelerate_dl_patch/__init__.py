@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .loaders.shard import StatefulDataLoaderShard
     from .loaders.sharding import already_sharded, shard
     from .sampler import FeistelSampler
-    from .saving.survey import latest_checkpoint
+    from .saving.latest import latest_checkpoint
     from .sources.adapted import LoaderAdapter, register_adapter
 
 __all__ = [
@@ -38,7 +38,7 @@ _LAZY = {
     "LoaderAdapter": ".sources.adapted",
     "StatefulDataLoaderShard": ".loaders.shard",
     "already_sharded": ".loaders.sharding",
-    "latest_checkpoint": ".saving.survey",
+    "latest_checkpoint": ".saving.latest",
     "register_adapter": ".sources.adapted",
     "shard": ".loaders.sharding",
     "verify": ".cli.verify",

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from accelerate_dl_patch.ranks.channel import Channel
 from torch.utils.data import DataLoader, IterableDataset
 
 from accelerate_dl_patch import already_sharded
-from accelerate_dl_patch.ranks.channel import Channel
 from tests.harness import on_ranks, rank, world_size
 
 from .timing import accelerator_for, interleave, prepared_per_batch, training_step

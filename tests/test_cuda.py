@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 import torch
+from accelerate_dl_patch.ranks.channel import Channel
 from torch.utils.data import DataLoader
 
 from accelerate_dl_patch import already_sharded, batches
-from accelerate_dl_patch.ranks.channel import Channel
 
 from .data import Augmented, StatefulStream, Stream, noisy_collate
 from .harness import Script, alone, check_every_cut, make_accelerator, on_ranks, plain, rank

@@ -30,18 +30,21 @@ from ..state import rng
 from ..state.snapshot import Snapshot
 
 TAG = "__type__"
-_AS_IS = frozenset({type(None), bool, int, float, str})
+_AS_IS = frozenset({type(None), bool, float, str})
+_MOST_BITS = 2000  # Pickle writes a longer integer with an opcode that torch's reader lacks.
+_DEEPEST = 100  # levels of nesting; a load needs more of Python's stack than a save
 _LARGE_SNAPSHOT = 2**14  # bytes
 _LARGE_BYTES = 2**13  # more than a generator's state
 _FACTORIES = {None: None, "list": list, "dict": dict, "set": set, "int": int, "float": float}
 # Classes of these libraries are rebuilt from their attributes, without calling any of their code.
-_RECORD_MODULES = ("megatron.energon.", "transformers.tokenization_utils_base", "transformers.feature_extraction_utils")
+_RECORD_MODULES = ("megatron.energon", "transformers.tokenization_utils_base", "transformers.feature_extraction_utils")
 
 
 class _Codec(NamedTuple):
     accepts: Callable[[Any], bool]
     pack: Callable[[Any], Any]
     unpack: Callable[[Any], Any]
+    packs_into: type = object  # A file that gives `set` a range, or `bytes` a number, could ask for any memory.
 
 
 def _exactly(kind: type) -> Callable[[Any], bool]:
@@ -62,8 +65,8 @@ def _unpack_array(packed: tuple[Any, ...]) -> np.ndarray:
     dtype = np.lib.format.descr_to_dtype(description)
     if isinstance(data, list):
         return np.fromiter(data, object, len(data)).reshape(shape)
-    if dtype.hasobject:
-        raise ValueError("raw bytes for an array of objects")
+    if dtype.hasobject or type(data) is not bytes:
+        raise ValueError("an array holds either objects or bytes")
     return np.ndarray(shape, dtype, data).copy()
 
 
@@ -74,10 +77,19 @@ def _pack_table(table: Any) -> bytes:
     return sink.getvalue()
 
 
+def _unpack_table(data: bytes) -> Any:
+    table = import_module("pyarrow").ipc.open_stream(data).read_all()
+    table.validate(full=True)  # Arrow's own code trusts the offsets in it.
+    return table
+
+
 def _unpack_image(packed: tuple[Any, ...]) -> Any:
-    image = import_module("PIL.Image").frombytes(*packed[:3])
-    if packed[3]:
-        image.putpalette(packed[3])
+    mode, (width, height), data, palette = packed
+    if type(data) is not bytes or int(width) * int(height) > 8 * len(data):
+        raise ValueError("an image is larger than its data")
+    image = import_module("PIL.Image").frombytes(mode, (width, height), data)
+    if palette:
+        image.putpalette(palette)
     return image
 
 
@@ -88,28 +100,58 @@ def _with(target: Any, method: str, state: Any) -> Any:
 
 def _is_record(kind: Any) -> bool:
     shaped = isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "keys"))
-    return shaped and kind.__module__.startswith(_RECORD_MODULES)
+    return shaped and _library_of(kind.__module__) is not None
+
+
+def _library_of(module: str) -> str | None:
+    return next((library for library in _RECORD_MODULES if f"{module}.".startswith(f"{library}.")), None)
 
 
 def _pack_record(value: Any) -> tuple[Any, ...]:
-    names = list(getattr(value, "__dict__", ()))
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+    names = _field_names(type(value)) or [name for name in getattr(value, "__dict__", ()) if name[:2] != "__"]
     attributes = {name: None if name == "_encodings" else getattr(value, name) for name in names}
     return type(value).__module__, type(value).__name__, attributes, dict(value) if isinstance(value, dict) else None
 
 
+def _field_names(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+
+
 def _unpack_record(packed: tuple[Any, ...]) -> Any:
     module, name, attributes, items = packed
-    kind: Any = getattr(import_module(module), name) if module.startswith(_RECORD_MODULES) else None
+    if (library := _library_of(module)) is not None:
+        import_module(library)  # one of the three above, and never the module that the file names
+    kind: Any = vars(sys.modules[module]).get(name) if library and module in sys.modules else None
     if not _is_record(kind):
         raise ValueError(f"{module}.{name} is not a known state class")
+    if any(key.startswith("__") and key not in _field_names(kind) for key in attributes):
+        raise ValueError(f"a {name} has an attribute that Python itself would call")
     record = (object if items is None else dict).__new__(kind)
     for key, value in attributes.items():
         object.__setattr__(record, key, value)
     if items is not None:
         dict.update(record, items)
     return record
+
+
+def _from_pairs(pairs: list[Any]) -> dict[Any, Any]:
+    return {key: item for key, item in pairs}  # noqa: C416  `dict` would make a whole list of a pair that is a range.
+
+
+def _unpack_deque(packed: tuple[Any, ...]) -> deque[Any]:
+    items, most = packed
+    return deque(_checked(items, list), most)
+
+
+def _checked(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected a {kind.__name__}, and found a {type(value).__name__}")
+    return value
+
+
+def _unpack_legacy_generator(state: Any) -> np.random.RandomState:
+    bits = rng.numpy_generator(state).bit_generator if isinstance(state, dict) else None
+    return _with(np.random.RandomState(bits), "set_state", state)
 
 
 def _is_default_dict(value: Any) -> bool:
@@ -127,22 +169,25 @@ _CODECS: dict[str | None, _Codec] = {
         lambda packed: Snapshot.of_plain_pickle(*packed),
     ),
     "frozen": _Codec(_exactly(Snapshot), lambda snapshot: snapshot.thaw(read_only=True), Snapshot),
-    "pairs": _Codec(_exactly(dict), lambda value: list(value.items()), dict),
-    "ordered": _Codec(_exactly(OrderedDict), lambda value: list(value.items()), OrderedDict),
-    "counter": _Codec(_exactly(Counter), dict, Counter),
+    "long": _Codec(_exactly(int), hex, lambda digits: int(digits, 16), str),
+    "pairs": _Codec(_exactly(dict), lambda value: list(value.items()), _from_pairs, list),
+    "ordered": _Codec(
+        _exactly(OrderedDict), lambda value: list(value.items()), lambda pairs: OrderedDict(_from_pairs(pairs)), list
+    ),
+    "counter": _Codec(_exactly(Counter), dict, Counter, dict),
     "defaultdict": _Codec(
         _is_default_dict,
         lambda value: (getattr(value.default_factory, "__name__", None), dict(value)),
-        lambda packed: defaultdict(_FACTORIES[packed[0]], packed[1]),
+        lambda packed: defaultdict(_FACTORIES[packed[0]], _checked(packed[1], dict)),
     ),
-    "set": _Codec(_exactly(set), list, set),
-    "frozenset": _Codec(_exactly(frozenset), list, frozenset),
-    "deque": _Codec(_exactly(deque), lambda value: (list(value), value.maxlen), lambda packed: deque(*packed)),
+    "set": _Codec(_exactly(set), list, set, list),
+    "frozenset": _Codec(_exactly(frozenset), list, frozenset, list),
+    "deque": _Codec(_exactly(deque), lambda value: (list(value), value.maxlen), _unpack_deque),
     "range": _Codec(
         _exactly(range), lambda value: (value.start, value.stop, value.step), lambda packed: range(*packed)
     ),
-    "bytes": _Codec(_exactly(bytes), list, bytes),  # only the empty one, which pickle writes as a call
-    "bytearray": _Codec(_exactly(bytearray), bytes, bytearray),
+    "bytes": _Codec(_exactly(bytes), list, bytes, list),  # only the empty one, which pickle writes as a call
+    "bytearray": _Codec(_exactly(bytearray), bytes, bytearray, bytes),
     "path": _Codec(lambda value: isinstance(value, pathlib.Path), str, pathlib.Path),
     "decimal": _Codec(_exactly(decimal.Decimal), str, decimal.Decimal),
     "datetime": _iso(datetime.datetime),
@@ -165,17 +210,11 @@ _CODECS: dict[str | None, _Codec] = {
     "numpy_rng": _Codec(_exactly(np.random.Generator), lambda value: value.bit_generator.state, rng.numpy_generator),
     "numpy_legacy_rng": _Codec(
         _exactly(np.random.RandomState),
-        lambda value: value.get_state(),
-        lambda state: _with(np.random.RandomState(), "set_state", state),
+        lambda value: value.get_state(legacy=False),
+        _unpack_legacy_generator,
     ),
-    "torch_rng": _Codec(
-        _exactly(torch.Generator), rng.generator_bytes, lambda s: rng.set_generator(torch.Generator(), s)
-    ),
-    "arrow": _Codec(
-        _instance_of("pyarrow", "Table"),
-        _pack_table,
-        lambda data: import_module("pyarrow").ipc.open_stream(data).read_all(),
-    ),
+    "torch_rng": _Codec(_exactly(torch.Generator), rng.generator_bytes, rng.generator_at, bytes),
+    "arrow": _Codec(_instance_of("pyarrow", "Table"), _pack_table, _unpack_table, bytes),
     "datasets_key": _Codec(
         lambda value: (type(value).__module__, type(value).__name__) == ("datasets.builder", "Key"),
         dataclasses.astuple,
@@ -190,21 +229,28 @@ _CODECS: dict[str | None, _Codec] = {
 }
 
 
-def _encoded(value: Any, unknown: list[Any]) -> Any:
+def _is_plain(value: Any) -> bool:
     kind = type(value)
-    if kind in _AS_IS or (kind is bytes and value):
+    return kind in _AS_IS or (kind is int and value.bit_length() <= _MOST_BITS)
+
+
+def _encoded(value: Any, unknown: list[Any], depth: int = 0) -> Any:
+    kind = type(value)
+    if _is_plain(value) or (kind is bytes and value):
         return value
-    if kind is dict and TAG not in value and all(type(key) in _AS_IS for key in value):
-        return {key: _encoded(item, unknown) for key, item in value.items()}
+    if depth > _DEEPEST:
+        raise RecursionError
+    if kind is dict and TAG not in value and all(map(_is_plain, value)):
+        return {key: _encoded(item, unknown, depth + 1) for key, item in value.items()}
     if kind is list and len(value) > 16 and set(map(type, value)) == {int} and max(map(abs, value)) < 2**31:
         return {TAG: "ints", "value": array("i", value).tobytes()}  # Token ids would take seconds to load one by one.
     if kind is list or kind is tuple:
-        return kind(_encoded(item, unknown) for item in value)
+        return kind(_encoded(item, unknown, depth + 1) for item in value)
     if kind is torch.Tensor:
         return value.detach().to("cpu", copy=True)
     for name, codec in _CODECS.items():
         if codec.accepts(value):
-            return {TAG: name, "value": _encoded(codec.pack(value), unknown)}
+            return {TAG: name, "value": _encoded(codec.pack(value), unknown, depth + 1)}
     unknown.append(value)
     return value
 
@@ -215,7 +261,10 @@ def encode(value: Any) -> Any:
     try:
         encoded = _encoded(value, unknown)
     except RecursionError as error:
-        raise CheckpointError("The loader's state refers to itself. Use plain values in state_dict().") from error
+        raise CheckpointError(
+            f"The loader's state refers to itself, or is nested more than {_DEEPEST} deep. "
+            "Use plain values in state_dict()."
+        ) from error
     if unknown:
         try:
             from_bytes(to_bytes(unknown))
@@ -248,7 +297,8 @@ def decode(value: Any) -> Any:
         return {key: decode(item) for key, item in value.items()}
     if value[TAG] == "ints":
         return array("i", value["value"]).tolist()
-    return _CODECS[value[TAG]].unpack(decode(value["value"]))
+    codec = _CODECS[value[TAG]]
+    return codec.unpack(_checked(decode(value["value"]), codec.packs_into))
 
 
 def _with_blobs(encoded: Any) -> Any:
@@ -261,13 +311,21 @@ def _with_blobs(encoded: Any) -> Any:
     return {key: _with_blobs(item) for key, item in encoded.items()} if kind is dict else encoded
 
 
-def _without_blobs(loaded: Any) -> Any:
+def _without_blobs(loaded: Any, seen: set[int]) -> Any:
     kind = type(loaded)
-    if kind is dict and loaded.get(TAG) == "blob":
-        return loaded.pop("value").numpy().tobytes()
-    if kind is list or kind is tuple:
-        return kind(map(_without_blobs, loaded))
-    return {key: _without_blobs(item) for key, item in loaded.items()} if kind is dict else loaded
+    if kind not in (dict, list, tuple) or not loaded:
+        return loaded
+    if id(loaded) in seen:  # A save shares none, and a few levels of sharing would take years to walk.
+        raise ValueError("a container occurs twice")
+    seen.add(id(loaded))
+    if kind is not dict:
+        return kind(_without_blobs(item, seen) for item in loaded)
+    if loaded.get(TAG) != "blob":
+        return {key: _without_blobs(item, seen) for key, item in loaded.items()}
+    blob = loaded.pop("value")
+    if not blob.is_contiguous():
+        raise ValueError("a blob is larger than its data")
+    return blob.numpy().tobytes()
 
 
 def write(encoded: Any, file: Any) -> None:
@@ -278,7 +336,8 @@ def write(encoded: Any, file: Any) -> None:
 
 
 def read(file: IO[bytes]) -> Any:
-    return _without_blobs(torch.load(file, map_location="cpu", weights_only=True))
+    # A script may have made `mmap` torch's default, which takes only paths.
+    return _without_blobs(torch.load(file, map_location="cpu", weights_only=True, mmap=False), set())
 
 
 def to_bytes(encoded: Any) -> bytes:

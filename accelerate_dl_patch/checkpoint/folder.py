@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import files
-from .files import EARLIER, Header, Key, Record
+from .files import EARLIER, SAMPLES_FOLDER, Header, Key
+from .records import RECORD_NAME, Record, read_record, record_path
 
 _FIRST_FORMAT_WITH_RECORDS = 3
 
@@ -39,7 +40,11 @@ class Contents:
 
 
 def listing(folder: Path) -> list[str]:
-    return sorted(os.listdir(folder)) if folder.is_dir() else []
+    """Empty for a folder that is not there, or is someone else's. A passing fault of the disk is raised."""
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
 
 
 def view_of(folder: Path) -> View:
@@ -49,24 +54,25 @@ def view_of(folder: Path) -> View:
     for name in listing(folder):
         if found := files.POSITION_NAME.fullmatch(name):
             view.headers[Key(int(found[1]), int(found[2]))] = files.read_header(folder / name)
-        elif found := files.RECORD_NAME.fullmatch(name):
-            if (record := files.read_record(folder / name)) is not None:
+        elif found := RECORD_NAME.fullmatch(name):
+            if (record := read_record(folder / name)) is not None:
                 view.records[int(found[1])] = record
         elif found := files.MARKER_NAME.fullmatch(name):
             markers.append(int(found[1]))
-        else:
+        elif name != SAMPLES_FOLDER.parts[0]:
             has_other_files = True
     return View(view.headers, view.records, tuple(markers), has_other_files)
 
 
-def judge(folder: Path, views: Sequence[View]) -> Contents:
+def judge(folder: Path, views: Sequence[View], sees_all_disks: bool = True) -> Contents:
     holders: dict[Key, list[int]] = {}
     for place, view in enumerate(views):
         for key in view.headers:
             holders.setdefault(key, []).append(place)
     records = _newest_records(views)
     if records and holders:
-        return _judge_records(folder, views, records)
+        is_rank_zero_elsewhere = not sees_all_disks and not any(key.rank == 0 for key in holders)
+        return _judge_records(folder, views, records, is_rank_zero_elsewhere)
 
     formats = {header.format for view in views for header in view.headers.values() if header}
     markers = [rank for view in views for rank in view.markers]
@@ -87,15 +93,18 @@ def _newest_records(views: Sequence[View]) -> dict[int, Record]:
 
 def _cut_short(folder: Path, rank: int) -> Contents:
     reason = f"rank {rank} never finished saving it"
-    record = files.record_path(folder, rank).name
+    record = record_path(folder, rank).name
     return Contents(
         unfinished=reason, error=f"{folder} is incomplete: {reason}, or {record} is lost. Use an earlier checkpoint."
     )
 
 
-def _judge_records(folder: Path, views: Sequence[View], records: dict[int, Record]) -> Contents:
-    # Rank 0 writes the model. Without its record, only one that vouches for all ranks will do.
-    leading = records.get(0) or next((record for record in records.values() if record.all_finished), None)
+def _judge_records(
+    folder: Path, views: Sequence[View], records: dict[int, Record], is_rank_zero_elsewhere: bool
+) -> Contents:
+    # Rank 0 writes the model. Without its record, only one that vouches for all ranks, or for this node, will do.
+    vouching = (record for record in records.values() if record.all_finished or is_rank_zero_elsewhere)
+    leading = records.get(0) or next(vouching, None)
     if leading is None:
         return _cut_short(folder, 0)
     current = {rank: record for rank, record in records.items() if record.save.is_same_save(leading.save)}
@@ -107,14 +116,14 @@ def _judge_records(folder: Path, views: Sequence[View], records: dict[int, Recor
     unfinished = error = None
     for rank in range(leading.processes):
         if rank in current:
-            for loader, checksum in enumerate(current[rank].checksums):
+            for loader, checksum in zip(current[rank].loaders, current[rank].checksums, strict=True):
                 key = Key(loader, rank)
                 holders[key] = _holders(views, key, checksum)
                 if not holders[key] and any(key in view.headers for view in views):
                     return Contents(unfinished="it was being overwritten", error=f"{mixed} See {key.name}.")
                 if not holders[key]:
                     error = f"{folder / key.name} is missing. {EARLIER}"
-        elif rank not in records and (begun := _unrecorded(views, rank, len(leading.checksums))):
+        elif rank not in records and (begun := _unrecorded(views, rank, leading.loaders)):
             holders |= begun
             if not leading.all_finished:
                 unfinished = f"rank {rank} never finished saving it"
@@ -128,11 +137,11 @@ def _holders(views: Sequence[View], key: Key, checksum: str) -> list[int]:
     return whole or [place for place, header in found.items() if header is None]
 
 
-def _unrecorded(views: Sequence[View], rank: int, loaders: int) -> dict[Key, list[int]]:
+def _unrecorded(views: Sequence[View], rank: int, loaders: Sequence[int]) -> dict[Key, list[int]]:
     """The files of a rank that has begun this save. Those of older formats are left over from another."""
     holders: dict[Key, list[int]] = {}
     for place, view in enumerate(views):
-        for key in (Key(loader, rank) for loader in range(loaders)):
+        for key in (Key(loader, rank) for loader in loaders):
             header = view.headers.get(key)
             if key in view.headers and (header is None or header.format >= _FIRST_FORMAT_WITH_RECORDS):
                 holders.setdefault(key, []).append(place)

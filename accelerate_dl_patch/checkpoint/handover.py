@@ -43,7 +43,8 @@ def reshard_stream(saved: Mapping[int, Position | None], template: Position, lay
     if isinstance(by_part, str):
         return by_part
     queue = [queued for rank, position in by_part for queued in _lanes_in(rank, position, layout)]
-    if any(_has_no_state(queued.inheritance) for queued in queue):
+    replayed = {rank for rank, position in by_part if position.lacks_samples}  # Their stream has a state all the same.
+    if any(_has_no_state(queued.inheritance) for queued in queue if queued.rank not in replayed):
         return "the stream is split over other ranks now, and it has no state_dict() by which they could take it over"
     queue.sort(key=lambda queued: queued.due)
     has_grown = layout.mode == BY_THE_DATA and layout.world > len(by_part)

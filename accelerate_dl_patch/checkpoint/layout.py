@@ -52,6 +52,7 @@ class Layout:
     label: str | None = None  # tells apart the loaders of a script where all else is equal
     split: str | None = None
     possible_splits: tuple[str, ...] = ()  # that this stream could be given, the likeliest first
+    state_may_hold_samples: bool = True  # False for a library whose states only name them
 
     @property
     def samples_per_step(self) -> int | None:

@@ -44,6 +44,8 @@ class Position:
     in_epoch: InEpoch | None = None
     nested_epochs: int = 0  # Each whole pass inside the loop has counted as an epoch too, as on stock.
     traded: bool | None = None  # whether a rank had run out of data, and others fed it; None if not recorded
+    needs_others: bool = True  # False if every rank was known to have a batch of its own for the next step
+    lacks_samples: bool = False  # whether the cursor is a mere count, because its states were left out of this copy
     # What was seen of the script's loop:
     trains: bool | None = None  # None if no loader's batches were seen to be trained on
     window: int = 0  # the most batches that it fetched ahead of training on them, as for accumulation

@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from ..errors import CheckpointError
 from ..settings import OnMismatch
-from .handover import reshard_stream
+from .handover import cursor_of, reshard_stream
 from .layout import BY_THE_DATA, DISPATCHED, STREAM, Layout
 from .position import Position
 from .redeal import reshard_adapted, was_redealt
@@ -74,16 +74,30 @@ def decide(saved: Saved, request: Request) -> Resume:
         resume = replace(resume, resized_from=position.layout)
     if not position.is_mid_epoch:
         return _between_epochs(resume, position.layout, layout)
-    obstacle = request.obstacle or layout.obstacle_to(position.layout)
+    obstacle = request.obstacle or layout.obstacle_to(position.layout) or _needs_samples(positions, layout)
     if obstacle:
         if request.obstacle is None and layout.may_reshard_adapted(position.layout):
             return _reshard_adapted(resume, saved, rank, request, obstacle)
         return _mismatch(resume, request, obstacle)
     if _changes_hands(position, layout):
         return _reshard_stream(resume, saved, request)
+    if None in saved.values():  # A rank without a position replays, and the others wait for that.
+        resume = replace(resume, position=replace(position, needs_others=True))
     if _serves_this_rank(resume, saved, layout):
         return resume
     return _replay(resume, saved, request)
+
+
+def _needs_samples(positions: Mapping[int, Position], layout: Layout) -> str | None:
+    """Reading an epoch again leads to the position only if it is read as it was from its top."""
+    for position in positions.values():
+        if not position.lacks_samples or position.layout is None:
+            continue
+        cursor = cursor_of(position)
+        has_changed_hands = cursor is not None and cursor.lanes is not None
+        if has_changed_hands or (layout.is_adapted and layout.is_resized_from(position.layout)):
+            return "its epoch is spread over different hardware, and this copy lacks the files in its .cache folder"
+    return None
 
 
 def _nearest_rank(positions: Mapping[int, Position], request: Request) -> int:

@@ -22,7 +22,7 @@ from .position import Position
 T = TypeVar("T")
 Convert = Callable[[Any], Any]
 
-FORMAT = 3
+FORMAT = 4
 _FORMAT_KEY = "accelerate_dl_patch_format"
 _RANKS_KEY = "accelerate_dl_patch_ranks"  # only in memory
 _KEYS = {

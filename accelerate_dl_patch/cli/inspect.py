@@ -12,7 +12,7 @@ from ..checkpoint import files
 from ..checkpoint.folder import View, judge, view_of
 from ..checkpoint.stored import as_plain
 from ..errors import CheckpointError
-from ..ranks.meetings import Party
+from ..ranks.group import Group
 from ..saving.positions import SavedPositions
 from ..saving.survey import TRAINER_STATE, lacks_trainer_state
 
@@ -31,6 +31,8 @@ class Entry:
     bytes: int
     format: int
     processes: int  # that were running
+    samples_file: str | None  # that holds training samples
+    replays: bool  # whether this copy lacks that file, and so has to read its epoch again
 
     def __str__(self) -> str:
         text = f"loader {self.loader}, rank {self.rank}: epoch {self.epoch}, step {self.step}"
@@ -39,6 +41,10 @@ class Entry:
         if self.samples is not None:
             text += f", {self.samples} samples"
         text += f", {self.bytes} bytes, format {self.format}"
+        if self.samples_file is not None:
+            text += f", with samples in {self.samples_file}"
+        if self.replays:
+            text += ", without its samples, so a resume reads the epoch again"
         if self.layout:
             text += "\n    " + ", ".join(f"{name}={value}" for name, value in self.layout.items())
         return text
@@ -89,6 +95,9 @@ def _read_entry(folder: Path, key: files.Key, view: View) -> Entry:
     header = view.headers[key]
     assert header is not None  # The file could be read.
     position = file.position
+    has_samples = files.has_samples(folder, key, file)
+    if has_samples:
+        files.read(folder / key.samples_name)
     return Entry(
         loader=key.loader,
         rank=key.rank,
@@ -100,6 +109,8 @@ def _read_entry(folder: Path, key: files.Key, view: View) -> Entry:
         bytes=path.stat().st_size,
         format=header.format,
         processes=file.processes,
+        samples_file=str(key.samples_name) if has_samples else None,
+        replays=position.lacks_samples and not has_samples,
     )
 
 
@@ -115,7 +126,7 @@ def _problems_of_the_whole(folder: Path, view: View) -> list[str]:
     if contents.unfinished is not None:
         return [f"{folder} is incomplete: {contents.unfinished}. It loads, but that rank's random draws may differ."]
     try:
-        SavedPositions(folder, 0, Party(everyone=False))
+        SavedPositions(folder, 0, Group())
     except CheckpointError as error:
         return [str(error)]
     if lacks_trainer_state(folder):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..ranks import progress
 from .passes import Pass
 
 
@@ -26,6 +27,7 @@ def note_training() -> None:
     if torch.compiler.is_compiling():
         return
     activity.has_trained = True
+    progress.calls[progress.TRAINING] += 1
     fresh = [each for each in activity.open if each.handed_out and each.trained_step != each.step]
     for each in fresh:
         # An iterator that is left over from a peek is older than the training loop.

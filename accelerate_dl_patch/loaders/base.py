@@ -14,6 +14,7 @@ from accelerate.state import GradientState
 from ..batches import guess_rows, to_device
 from ..checkpoint import stored
 from ..messages import begin_resume, script_line, warn_once
+from ..ranks import loads
 from ..ranks.lookahead import Lookahead
 from ..settings import settings
 from ..sources import source_for
@@ -63,6 +64,7 @@ class Loader(Facade):
     def __iter__(self) -> Iterator[Any]:
         core = self.patch_core
         tracker = core.tracker
+        loads.check_agreement()
         core.finish_load()
         plan = core.rules.plan(self._skip_to(), core.layout, core.source.continues_after_break)
         if plan is None:
@@ -92,7 +94,7 @@ class Loader(Facade):
                 if current not in tracker.open and current.trained_step is not None:
                     core.go_on_after_load(current)
             current.exhausted = True
-            core.spread.compare_orders(current)  # also here, for a rank that was alone at its first step
+            core.spread.compare_orders(current)  # also here, for a script that is not seen to train
         finally:
             self._close_pass(current)
 
@@ -235,5 +237,6 @@ def starting_at(loader: Loader, asked: int) -> Loader:
         rules.check.skip_line = script_line()
     view = object.__new__(type(loader))
     vars(view).update(vars(loader), _first_step=step, skip_batches=step, end_of_dataloader=False, remainder=-1)
+    vars(view).update(_original=loader)  # The script holds that for as long as it holds the view.
     vars(view).update(_steps_skipped=core.tracker.steps_skipped(step, core.layout))
     return view

@@ -11,6 +11,7 @@ from typing import Any
 from ..checkpoint import stock, stored
 from ..checkpoint.layout import Layout
 from ..checkpoint.position import Position
+from ..checkpoint.records import LoaderStep
 from ..checkpoint.resume import Outcome, Request, Resume, Saved, decide
 from ..errors import CheckpointError
 from ..messages import explain
@@ -30,6 +31,7 @@ class LoaderCore:
         self.spread = spread
         self.tracker = Tracker(iteration)
         self.rules = ScriptRules(self.tracker)
+        self.is_abandoned = False  # whether the script has been found to hold the loader no more
         self._to_inherit: tuple[Resume, Collection[Any]] | None = None  # from a load inside the training loop
 
     @property
@@ -61,6 +63,12 @@ class LoaderCore:
 
     def position(self) -> Position:
         return self.position_later()()
+
+    def step_among_ranks(self, number: int, position: Position) -> LoaderStep:
+        """What the other ranks' files of the same save must agree with."""
+        if not self.spread.keeps_ranks_in_step() or position.trains is False:
+            return LoaderStep(number, 0, 0)
+        return LoaderStep(number, self.rules.steps_trained, position.step if position.is_mid_epoch else 0)
 
     # Loading
 

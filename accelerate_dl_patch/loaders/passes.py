@@ -98,7 +98,7 @@ class Pass:
         if plan.advance:
             self.feed.skip(plan.advance, self._source.seeks)
         elif saved and plan.resume and plan.seek and plan.resume.exact:
-            self.feed.lookahead.fill(max(saved.ahead, 1))
+            self.feed.lookahead.fill(saved.ahead)
             self._compare_next_batch(saved.next_batch)
         elif plan.seek:
             self.feed.lookahead.fill(1)
@@ -146,6 +146,7 @@ class Pass:
         finished = self.finished
         closed = self.closed
         traded = self.feed.traded
+        needs_others = self.feed.needs_others()
         ahead = self.feed.lookahead
         reader = ahead.reader
         cursor = ahead.cursor if reader else None
@@ -165,6 +166,8 @@ class Pass:
                 is_latest=is_latest,
             )
             samples = completed.samples if completed else None
-            return Position(self.epoch, step, finished, samples, in_epoch=in_epoch, traded=traded)
+            return Position(
+                self.epoch, step, finished, samples, in_epoch=in_epoch, traded=traded, needs_others=needs_others
+            )
 
         return position

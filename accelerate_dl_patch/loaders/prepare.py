@@ -15,6 +15,7 @@ from accelerate.state import PartialState
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..messages import inform, warn_once
+from ..ranks.seat import Seat
 from ..sources.adapted import LoaderAdapter, adapter_for, holds_sharded_dataset
 from ..sources.adapted.adapter import derives_from
 from ..sources.adapted.webdataset import is_split_mix
@@ -68,7 +69,7 @@ class _Preparation:
         loader = self._loader
         if isinstance(loader, DataLoaderShard) and is_declared_sharded(loader):  # from `shard()`
             loader.device = self._device()
-            loader.patch_core.spread = EachReads(talks=self._options["even_batches"])
+            loader.patch_core.spread = EachReads(self._options["even_batches"], Seat(loader.patch_core.layout.mode))
             return loader
         adapter = adapter_for(loader)
         if adapter is not None:
@@ -82,8 +83,8 @@ class _Preparation:
     def _device(self) -> Any:
         return self._options["device"] if self._options["put_on_device"] else None
 
-    def _spread(self) -> EachReads:
-        return EachReads(talks=self._options["even_batches"] and self._world > 1)
+    def _spread(self, prepared: Loader) -> EachReads:
+        return EachReads(self._options["even_batches"] and self._world > 1, Seat(prepared.patch_core.layout.mode))
 
     def _announce(self, cause: str) -> None:
         if self._world > 1:
@@ -107,7 +108,7 @@ class _Preparation:
         self._announce(type(loader).__name__)
         sharding = Sharding(own_part=(self._rank, self._world))
         prepared = DataLoaderShard(adapter, self._device(), _sharding=sharding, **shared)
-        prepared.patch_core.spread = self._spread()
+        prepared.patch_core.spread = self._spread(prepared)
         return prepared
 
     def _rebuilt(self) -> Any:
@@ -169,7 +170,7 @@ class _Preparation:
         )
         read_from(prepared, base, sharding)
         if isinstance(prepared, DataLoaderShard):
-            prepared.patch_core.spread = self._spread()
+            prepared.patch_core.spread = self._spread(prepared)
             if prepared.use_stateful_dataloader and type(prepared) is DataLoaderShard:
                 object.__dict__["__class__"].__set__(prepared, StatefulDataLoaderShard)  # past the facade's property
 

@@ -32,6 +32,7 @@ class ScriptRules:
         self.check: ResumeCheck | None = None
         self._trains: bool | None = None  # whether this loader is known to be trained on, in this run or the saved one
         self._trained: Pass | None = None  # the latest pass that was
+        self.steps_trained = 0
         self._window = 0  # `Position.window`
         self._cap: int | None = None  # the step at which the script has broken off an epoch, to begin another
         self._set_aside: str | None = None  # why a loaded position is not used
@@ -53,6 +54,10 @@ class ScriptRules:
     def _is_training_visible(self) -> bool:
         """Whether the script has been seen to train on any loader, in this run or in the saved one."""
         return activity.has_trained or self._trains is not None
+
+    @property
+    def may_be_trained_on(self) -> bool:
+        return bool(self._trains) or not self._is_training_visible
 
     # After a load
 
@@ -209,6 +214,7 @@ class ScriptRules:
             self._cap = before.step
         self._trains = True
         self._trained = current
+        self.steps_trained += 1
         if not is_innermost:
             return
         if self.check is not None and not self._is_steered():

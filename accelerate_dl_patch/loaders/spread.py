@@ -6,31 +6,36 @@ A `Spread` lives as long as its loader, and a `Feed` for one pass. The loop know
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, Protocol
 
 from ..checkpoint.layout import BY_THE_DATA, DISPATCHED, Layout
+from ..checkpoint.records import digest
 from ..errors import RankError
 from ..messages import warn_once
 from ..process import process_count
-from ..ranks.balance import Balancer
-from ..ranks.channel import Channel
-from ..ranks.company import ENTER_THE_LOOP, Company
+from ..ranks.balance import Shard
+from ..ranks.board import current_board
 from ..ranks.dispatch import Receiver, Sender
 from ..ranks.feed import Feed
 from ..ranks.lookahead import Lookahead
-from ..ranks.meetings import Meetings
 from ..ranks.regroup import Regrouper
+from ..ranks.rendezvous import Call, Rendezvous
+from ..ranks.seat import Seat
+from ..ranks.split import ENTER_THE_LOOP, SplitFeed
+from ..ranks.transport import Transport, connected, connected_if_possible
 from ..sources.contract import Source
 from ..sources.workers import pinner
 from .passes import Pass, Plan
-
-_WAIT_FOR_REPLAYERS = 5.0  # seconds
 
 
 class Spread(Protocol):
     def layout(self, source: Source) -> Layout: ...
 
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed: ...
+
+    def keeps_ranks_in_step(self) -> bool:
+        """Whether all ranks that train on this loader are at the same step of it."""
 
     def common_seed(self) -> Callable[[int], int] | None:
         return None
@@ -40,49 +45,78 @@ class Spread(Protocol):
         return
 
 
-def _name_among_ranks() -> str | None:
-    return Meetings.current().name_loader() if process_count() > 1 else None
+def _rendezvous_of_all(seat: Seat) -> Rendezvous:
+    """For a pass that needs all ranks on stock too."""
+    rendezvous = seat.rendezvous(all_are_here=True)
+    if rendezvous is None:
+        raise RankError(
+            "This back end has no store, and the ranks cannot reach one on rank 0. Set MASTER_ADDR to an address of "
+            "rank 0's machine."
+        )
+    return rendezvous
 
 
 @dataclass
 class EachReads(Spread):
     talks: bool = False  # whether the ranks may wait for each other; not with `even_batches=False`
-    name: str | None = field(default_factory=_name_among_ranks)
+    seat: Seat = field(default_factory=Seat)
 
     def layout(self, source: Source) -> Layout:
         return source.layout()
 
+    def keeps_ranks_in_step(self) -> bool:
+        return self.talks and not self.seat.has_been_in_other_thread
+
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed:
+        self.seat.note_pass()
         if not self.talks or process_count() == 1:
             return Feed(lookahead)
         layout = source.layout()
         if layout.mode == BY_THE_DATA:
-            return self._balancer(source, lookahead, plan, layout, drop_last)
-        replays = (plan.advance and not source.jumps) or (plan.seek and not source.seeks)
-        waiting_room = None
-        if replays:
-            all_have_come = Meetings.current().offer(f"{self.name}/replay", _WAIT_FOR_REPLAYERS)
-            if all_have_come:
-                with suppress(RankError):  # Without gloo they wait in the model, as on stock.
-                    waiting_room = Channel.after_meeting()
-        return Feed(lookahead, waiting_room)
+            return self._split_feed(source, lookahead, plan, layout, drop_last)
+        replays = (plan.advance and not source.jumps) or (plan.seek and _seeks_by_reading(source, plan))
+        return Feed(lookahead, self._waiting_room() if replays else None)
 
-    def _balancer(self, source: Source, lookahead: Lookahead, plan: Plan, layout: Layout, drop_last: bool) -> Feed:
-        may_start_dry = plan.resume is not None and plan.first_step > 0 and plan.resume.position.traded is not False
-        company = Company(str(self.name), is_needed=bool(plan.advance) or may_start_dry)
+    def _waiting_room(self) -> Transport | None:
+        """Without one, the ranks wait for each other's replays in the model, as on stock."""
+        rendezvous = self.seat.rendezvous()
+        if rendezvous is None or rendezvous.thread:
+            return None
+        if rendezvous.invite(Call(self.seat.name, ENTER_THE_LOOP, "replay")) is None:
+            return None
+        return connected_if_possible(rendezvous)
+
+    def _split_feed(self, source: Source, lookahead: Lookahead, plan: Plan, layout: Layout, drop_last: bool) -> Feed:
+        needs_others = plan.advance > 0
+        if plan.position is not None and plan.first_step > 0:
+            may_be_short = plan.position.needs_others or bool(plan.position.traded) or drop_last
+            needs_others = needs_others or may_be_short or _seeks_by_reading(source, plan)
         # Reading further ahead hides the wait, but without workers it would reorder the random draws.
         depth = 2 if drop_last and getattr(source.loader, "num_workers", None) else 1
         length = len(source.loader) if source.jumps and plan.advance and not plan.seek else None
-        return Balancer(lookahead, company, layout.rank, drop_last, depth, length)
+        shard = Shard(layout.rank, process_count(), drop_last, depth, length)
+        return SplitFeed(lookahead, self.seat, shard, needs_others, plan.advance)
 
     def common_seed(self) -> Callable[[int], int] | None:
-        return _seed_of_rank_zero if self.talks and process_count() > 1 else None
+        return self._seed_of_rank_zero if self.talks and process_count() > 1 else None
+
+    def _seed_of_rank_zero(self, seed: int) -> int:
+        return _rendezvous_of_all(self.seat).require("begin the DataPipe's epoch", seed, itemgetter(0))
 
     def compare_orders(self, current: Pass) -> None:
+        """Each rank looks at its neighbours' notes after leaving its own, so the later of two sees a difference."""
         order = current.reader and current.reader.shared_order
-        if order is None or process_count() == 1:
+        board = None if order is None else current_board()
+        if board is None:
             return
-        if not Meetings.current().agrees(f"{self.name}/{current.epoch}", order):
+        topic = f"{self.seat.name} order"
+        board.announce(topic, (current.epoch, digest(order)))
+        with suppress(RuntimeError):  # The rank that holds the store may have finished and left.
+            neighbours = {(board.rank + offset) % board.size for offset in (-1, 1)}
+            notes = filter(None, (board.status_of(rank).notes.get(topic) for rank in neighbours))
+            differs = any(epoch == current.epoch and theirs != digest(order) for epoch, theirs in notes)
+            if not differs:
+                return
             warn_once(
                 "The ranks go through the data in different orders, so in each epoch some samples are lost and others "
                 "repeated. Seed the shuffle alike on all ranks. A sampler that draws from the global generator needs "
@@ -91,10 +125,8 @@ class EachReads(Spread):
             )
 
 
-def _seed_of_rank_zero(seed: int) -> int:
-    meetings = Meetings.current()
-    meetings.require(ENTER_THE_LOOP)
-    return int(meetings.gather_text(str(seed))[0])
+def _seeks_by_reading(source: Source, plan: Plan) -> bool:
+    return not source.seeks or (plan.position is not None and plan.position.lacks_samples)
 
 
 @dataclass
@@ -104,6 +136,10 @@ class RankZeroReads(Spread):
     replicas: int  # neighbouring ranks that work on one batch
     split_batches: bool
     slice_fn: Callable[..., Any] | None  # None for Accelerate's own
+    seat: Seat = field(default_factory=lambda: Seat(DISPATCHED))
+
+    def keeps_ranks_in_step(self) -> bool:
+        return not self.seat.has_been_in_other_thread
 
     @property
     def world(self) -> int:
@@ -119,13 +155,18 @@ class RankZeroReads(Spread):
         return replace(own, mode=DISPATCHED, world=self.world, rank=self.rank, split_batches=self.split_batches)
 
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed:
+        self.seat.note_pass()
         if self.processes != process_count():
             raise RankError(
                 "Dispatching batches needs torch.distributed, which this backend has not set up. "
                 "Pass dispatch_batches=False, or split the stream with accelerate_dl_patch.shard()."
             )
-        channel = Channel.meet(ENTER_THE_LOOP) if self.processes > 1 else None
-        if channel is not None and channel.rank > 0:
-            return Receiver(lookahead, channel, pinner(source.loader))
+        transport = None
+        if self.processes > 1:
+            rendezvous = _rendezvous_of_all(self.seat)
+            rendezvous.require(ENTER_THE_LOOP, combine=len)
+            transport = connected(rendezvous)
+        if transport is not None and transport.rank > 0:
+            return Receiver(lookahead, transport, pinner(source.loader))
         regrouper = Regrouper(self.world, self.split_batches, self.slice_fn)
-        return Sender(lookahead, channel, self.replicas, self.per_step, drop_last, regrouper)
+        return Sender(lookahead, transport, self.replicas, self.per_step, drop_last, regrouper)

@@ -96,6 +96,9 @@ def _patch_accelerate() -> None:
     versions.warn_if_untested("accelerate", version)
     versions.warn_if_untested("torch", import_module("torch").__version__)
     _install(table.ACCELERATE)
+    from ..ranks.board import current_board
+
+    current_board()  # The process group may be up already.
 
 
 def _patch_the_rest_when_imported() -> None:

@@ -6,6 +6,7 @@ so a release that does not fit is never left half patched.
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ from ..loaders.dispatcher import DataLoaderDispatcher
 from ..loaders.prepare import patched_prepare
 from ..loaders.shard import DataLoaderShard
 from ..loaders.skip import patched_skip
+from ..ranks.progress import counted_as
 from ..saving import accelerator_state
 from ..trainer.hooks import patched_train
-from . import accelerator
+from . import accelerator, collectives
 
 
 class Place(NamedTuple):
@@ -26,7 +28,9 @@ class Place(NamedTuple):
     attribute: str
 
     def get(self) -> Any:
-        return getattr(self.owner, self.attribute)
+        # `getattr` would give a C++ class's method in a form that cannot be put back.
+        get = inspect.getattr_static if inspect.isclass(self.owner) else getattr
+        return get(self.owner, self.attribute)
 
     def set(self, value: Any) -> None:
         setattr(self.owner, self.attribute, value)
@@ -57,7 +61,7 @@ class Row(NamedTuple):
             original = self.place().get()
             if inspect.isclass(original):
                 original = original.__init__
-            found = inspect.signature(original).parameters
+            found = inspect.signature(original).parameters if self.parameters else ()  # A C++ method has none.
         except (ImportError, AttributeError, TypeError, ValueError):
             return f"{self.module}.{self.name} is missing"
         for parameter in self.parameters:
@@ -87,6 +91,7 @@ def _save_state(stock: Any) -> Any:
 _PREPARE = ("dataloader", "device", "num_processes", "process_index", "split_batches", "put_on_device")
 _LOADERS = "accelerate.data_loader"
 _ACCELERATOR = "accelerate.accelerator"
+_OPERATIONS = "accelerate.utils.operations"
 
 ACCELERATE = (
     Row(_LOADERS, "DataLoaderShard", lambda _: DataLoaderShard, ("dataset", "device", "rng_types")),
@@ -100,6 +105,10 @@ ACCELERATE = (
     Row(_ACCELERATOR, "Accelerator.prepare_data_loader", accelerator_state.patched_prepare_data_loader, ()),
     Row(_ACCELERATOR, "Accelerator.backward", accelerator.noting_training, ()),
     Row("accelerate.optimizer", "AcceleratedOptimizer.step", accelerator.noting_training, ()),
+    Row(_ACCELERATOR, "Accelerator.prepare_model", collectives.after_wrapping, ("model",)),
+    Row("accelerate.state", "PartialState.__init__", collectives.opening_the_board, ()),
+    Row("accelerate.state", "PartialState.wait_for_everyone", collectives.counting, ()),
+    *(Row(_OPERATIONS, name, collectives.counting, ()) for name in ("gather", "gather_object", "reduce")),
 )
 TRANSFORMERS = (Row("transformers.trainer", "Trainer.train", patched_train, ("resume_from_checkpoint",)),)
 
@@ -115,7 +124,19 @@ class Backend(NamedTuple):
 _DCP = "torch.distributed.checkpoint"
 _XLA = "torch_xla.distributed.parallel_loader"
 
+_C10D = "torch.distributed.distributed_c10d"
+_POINT_TO_POINT = ("send", "recv", "recv_anysource", "_start_coalescing")
+
 BACKENDS = (
+    Backend(
+        _C10D,
+        (
+            Row("torch.distributed", "destroy_process_group", collectives.closing_the_board, ("group",)),
+            Row(_C10D, "ProcessGroup.monitored_barrier", partial(counted_as, 1), ()),
+            *(Row(_C10D, f"ProcessGroup.{name}", partial(counted_as, 0), ()) for name in _POINT_TO_POINT),
+        ),
+        "ranks that send each other messages of their own may not find each other in a loop over unequal shards",
+    ),
     Backend(
         _ACCELERATOR,
         (Row(_ACCELERATOR, "Accelerator._prepare_deepspeed", deepspeed.patched_prepare_deepspeed, ()),),

@@ -2,19 +2,29 @@
 
 After each step a rank reports how many batches it holds, and trains while the reports travel. It waits for them
 only if it cannot tell from its own batches whether another step follows. A rank that has run out is sent the others'
-spare batches. All this happens only while the ranks are in the loop together: see `company.py`.
+spare batches. All this happens only while the ranks are in the loop together: see `split.py`.
 """
 
 from typing import Any, NamedTuple
 
 from ..errors import RankError
-from ..messages import inform, warn_once
+from ..messages import inform
+from ..sources.contract import Item
 from . import wire
-from .channel import Channel, Mail, Poll
-from .company import Company
 from .failure import Failure
-from .feed import Feed, Step
+from .feed import Step
 from .lookahead import Lookahead
+from .transport import Mail, Poll, Transport
+
+
+class Shard(NamedTuple):
+    """This rank's part of the data, and how it is read."""
+
+    number: int  # among the data-parallel ranks
+    ranks: int  # processes
+    drop_last: bool
+    depth: int  # how many batches are read beyond the current one
+    length: int | None  # in batches, if they can be skipped by index
 
 
 class _Report(NamedTuple):
@@ -41,34 +51,32 @@ def donors(held: list[int]) -> list[tuple[int, bool]]:
     return plan
 
 
-class Balancer(Feed):
-    """`shard` is this rank's data-parallel index. `depth` is how many batches it reads beyond the current one."""
+def peers_of(rank: int, shards: list[int]) -> list[int]:
+    """One rank for each shard, with the place that `rank` has in its model-parallel group."""
+    groups: dict[int, list[int]] = {}
+    for each, shard in enumerate(shards):
+        groups.setdefault(shard, []).append(each)
+    place = groups[shards[rank]].index(rank)
+    return [ranks[place] for ranks in groups.values()]
 
-    def __init__(
-        self, lookahead: Lookahead, company: Company, shard: int, drop_last: bool, depth: int, length: int | None
-    ) -> None:
-        """`length` is this rank's number of batches, if it can skip them by index."""
-        super().__init__(lookahead)
-        self._company = company
-        self._shard = shard
-        self._drop_last = drop_last
-        self._depth = depth
-        self._length = length
-        self._steps = 0
-        self._is_joined = False
+
+class Balancer:
+    """For ranks that have all just met."""
+
+    def __init__(self, lookahead: Lookahead, transport: Transport, shard: Shard) -> None:
+        self.lookahead = lookahead
+        self.traded = False
+        self.gifts: dict[int, Item] = {}  # of the latest trade, by the shard that got each
+        self._transport = transport
+        self._shard = shard.number
+        self._drop_last = shard.drop_last
+        self._depth = shard.depth
+        self._length = shard.length
+        self._mail = Mail(transport)
+        self._poll = Poll(transport, len(_Report._fields))
+        self._serial = transport.rendezvous.held << 32
         self._reports: list[_Report] = []
-        self._peers: list[int] = []  # one rank for each shard, with this rank's place in its model-parallel group
-        self.read_ahead = company.size + depth + 1
-        if company.is_here:
-            self._join()
-
-    def _join(self) -> None:
-        self._channel = Channel.after_meeting()
-        self._mail = Mail(self._channel)
-        self._poll = Poll(self._channel, len(_Report._fields))
-        self._serial = self._channel.meetings.held << 40
-        self._reports = []
-        self._is_joined = True
+        self._peers: list[int] = []
 
     def _offer(self) -> None:
         ahead = self.lookahead
@@ -83,15 +91,8 @@ class Balancer(Feed):
             self._reports = [_Report(*row) for row in self._poll.collect(bounded=bool(self._peers))]
             if any(report.serial != self._serial for report in self._reports):
                 raise RankError("The ranks are at different steps of a loader. Leave its loop on all ranks together.")
-            self._peers = self._peers or self._find_peers()
+            self._peers = self._peers or peers_of(self._transport.rank, [report.shard for report in self._reports])
         return self._reports
-
-    def _find_peers(self) -> list[int]:
-        groups: dict[int, list[int]] = {}
-        for rank, report in enumerate(self._reports):
-            groups.setdefault(report.shard, []).append(rank)
-        place = groups[self._shard].index(self._channel.rank)
-        return [ranks[place] for ranks in groups.values()]
 
     def _settle(self) -> list[int] | None:
         """Read on until a whole step is held, or all shards are dry. Returns what each holds; None after an error."""
@@ -115,43 +116,25 @@ class Balancer(Feed):
 
     def jump(self, steps: int) -> bool:
         fits = not self.lookahead.items and not self.lookahead.has_taken and steps < (self._length or 0)
-        return all(self._channel.exchange("fits" if fits else "")) and self.lookahead.jump(steps)
+        return self._transport.exchange(fits, all) and self.lookahead.jump(steps)
 
     def discard(self) -> bool:
         return self._step_together(deliver=False) is not None
 
-    def close(self) -> None:
-        self._company.leave()
-
     def step(self) -> Step | None:
-        if not self._company.is_in_lockstep:
-            self.lookahead.fill(self._depth)
-            is_empty = not self.lookahead.items and self.lookahead.error is None
-            self._company.call_roll(self._steps, is_empty)
-            if self._company.is_in_lockstep:  # The pass that this rank had joined may have been another rank's peek.
-                self._is_joined = False
-        self._steps += 1
-        if not self._company.is_here:
-            return self._step_alone()
-        if not self._is_joined:
-            self._join()
-        step = self._step_together(deliver=True)
-        if not self._company.is_in_lockstep:
-            self._collect()  # The others may not come back for another step.
-        return step
+        self._mail.count_step()
+        return self._step_together(deliver=True)
 
-    def _step_alone(self) -> Step | None:
-        self._is_joined = False
-        step = super().step()
-        if step is None and self._steps == 1:
-            warn_once(
-                "This rank's part of the data is empty, and the other ranks did not enter the loop together with it, "
-                "so they cannot feed it. Call accelerator.wait_for_everyone() before the loop.",
-                any_rank=True,
-            )
-        if step is not None and self._steps == 1:  # The others may only be late, and feed it from the next step on.
-            return step[0], step[1], False, None
-        return step
+    def may_run_out(self) -> bool:
+        """False if every rank is known to have a batch for the next step. This does not wait to find out."""
+        rows = self._poll.peek()
+        return rows is None or not all(_Report(*row).held for row in rows)
+
+    def finish_reports(self) -> None:
+        self._collect()
+
+    def close(self) -> None:
+        self._mail.close()
 
     def _step_together(self, deliver: bool) -> Step | None:
         ahead = self.lookahead
@@ -160,7 +143,7 @@ class Balancer(Feed):
             self._offer()
         held = self._settle()
         if held is None:
-            self._channel.share_error(ahead.error)
+            self._transport.share_error(ahead.error)
         assert held is not None
         if not self._makes_step(held):
             return None
@@ -184,14 +167,17 @@ class Balancer(Feed):
         return held is not None and not self._makes_step(held)
 
     def _trade(self, held: list[int], deliver: bool) -> tuple[Any, float | None]:
-        me = self._peers.index(self._channel.rank)
+        me = self._peers.index(self._transport.rank)
         plan = donors(held)
         own = self.lookahead.take() if held[me] else None
         gifts = []
+        self.gifts = {}
         for shard, (donor, is_copy) in enumerate(plan):
             if donor == me != shard:
                 assert own is not None
                 item = own if is_copy else self.lookahead.take()
+                if not is_copy:
+                    self.gifts[shard] = item
                 gifts.append((self._peers[shard], (item.batch, 0 if is_copy else item.keep)))
         if not deliver:
             return None, None
@@ -205,4 +191,4 @@ class Balancer(Feed):
             return wire.Parcel(gift)
         except Exception as error:
             self.lookahead.error = error
-            return wire.Parcel(Failure(error, self._channel.rank))
+            return wire.Parcel(Failure(error, self._transport.rank))

@@ -11,11 +11,11 @@ from ..checkpoint.encoding import is_loadable
 from ..checkpoint.position import Padding
 from ..sources.contract import Item
 from . import wire
-from .channel import Channel, Mail
 from .failure import Failure
 from .feed import Feed, Step
 from .lookahead import Lookahead
 from .regroup import Regrouper
+from .transport import Mail, Transport
 
 
 class Sender(Feed):
@@ -24,7 +24,7 @@ class Sender(Feed):
     def __init__(
         self,
         lookahead: Lookahead,
-        channel: Channel | None,
+        transport: Transport | None,
         replicas: int,
         per_step: int,
         drop_last: bool,
@@ -33,8 +33,8 @@ class Sender(Feed):
         super().__init__(lookahead)
         self._replicas = replicas
         self._regrouper = regrouper
-        self._mail = Mail(channel) if channel else None
-        self._others = range(1, channel.size if channel else 1)
+        self._mail = Mail(transport) if transport else None
+        self._others = range(1, transport.size if transport else 1)
         self._addressed = {rank // replicas for rank in self._others}
         self.per_step = per_step
         self.read_ahead = 2 * per_step
@@ -69,6 +69,8 @@ class Sender(Feed):
         return True
 
     def step(self) -> Step | None:
+        if self._mail is not None:
+            self._mail.count_step()
         group: list[Item] = []
         try:
             if self._has_step():
@@ -89,6 +91,10 @@ class Sender(Feed):
             self.lookahead.take()
         return steps[0]
 
+    def close(self) -> None:
+        if self._mail is not None:
+            self._mail.close()
+
     def _send(self, packed: dict[int, Any]) -> None:
         if self._mail is not None:
             self._mail.send((rank, packed[rank // self._replicas]) for rank in self._others)
@@ -97,14 +103,18 @@ class Sender(Feed):
 class Receiver(Feed):
     reads = False
 
-    def __init__(self, lookahead: Lookahead, channel: Channel, pin: Any) -> None:
+    def __init__(self, lookahead: Lookahead, transport: Transport, pin: Any) -> None:
         super().__init__(lookahead)
-        self._mail = Mail(channel)
+        self._mail = Mail(transport)
         self._pin = pin
         self._begun = False
 
     def step(self) -> Step | None:
+        self._mail.count_step()
         # Rank 0 is known to be in the loop, and may need hours to replay a stream up to the first batch.
         step = self._mail.receive(0, bounded=self._begun)
         self._begun = True
         return (self._pin(step[0]), *step[1:]) if step and self._pin else step
+
+    def close(self) -> None:
+        self._mail.close()

@@ -18,13 +18,6 @@ class Failure:
             if str(pickle.loads(pickled)) == str(error):
                 self._pickled = pickled
 
-    def as_text(self) -> str:
-        return pickle.dumps(self).hex()
-
-    @staticmethod
-    def from_text(text: str) -> "Failure":
-        return pickle.loads(bytes.fromhex(text))
-
     def reraise(self) -> NoReturn:
         """With the original type where that survives pickling, so that one `except` clause serves all ranks."""
         error: BaseException = RankError(self._summary)

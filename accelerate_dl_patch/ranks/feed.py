@@ -8,8 +8,8 @@ from typing import Any
 from ..checkpoint.position import Padding
 from ..messages import replaying, warn_once
 from ..sources.contract import REPLAY_ADVICE
-from .channel import Channel
 from .lookahead import Lookahead
+from .transport import Transport
 
 # The batch, its `Item.keep`, whether it is the last, and the real samples of all ranks in a last step, if known.
 Step = tuple[Any, float | None, bool, int | None]
@@ -23,9 +23,13 @@ class Feed:
     read_ahead = 2
     traded = False  # whether some rank has run out in this epoch, so that others feed it
 
-    def __init__(self, lookahead: Lookahead, waiting_room: Channel | None = None) -> None:
+    def __init__(self, lookahead: Lookahead, waiting_room: Transport | None = None) -> None:
         self.lookahead = lookahead
         self._waiting_room = waiting_room
+
+    def needs_others(self) -> bool:
+        """`Position.needs_others`, as of now."""
+        return False
 
     def padding(self) -> Padding | None:
         return None

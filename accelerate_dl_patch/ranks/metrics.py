@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import batches
+from . import progress
+from .rendezvous import script_rendezvous
+from .transport import connected_if_possible
 
 
 class RealRows(NamedTuple):
@@ -21,13 +24,27 @@ class RealRows(NamedTuple):
         return rows if self.keep is None else math.ceil(round(rows * self.keep, 6))
 
 
+def _through_the_hosts(sizes: list[list[int]]) -> list[Any] | None:
+    """Every rank's sizes. Gathering them on the device would make the host wait for it. None without gloo."""
+    progress.calls[progress.METRICS] += 1
+    rendezvous = script_rendezvous(all_are_here=True)
+    transport = None if rendezvous is None else connected_if_possible(rendezvous)
+    if transport is None:
+        return None
+    table = torch.zeros(transport.size, len(sizes), 2, dtype=torch.int64, device="cpu")
+    table[transport.rank] = torch.tensor(sizes, device="cpu")
+    transport.wait(transport.start_sum(table), bounded=True)
+    return table.tolist()
+
+
 def gather_real(tensors: Any, real_rows: RealRows, gather: Callable[[Any], Any]) -> Any:
     """Concatenate each rank's real rows, for every tensor in the structure."""
     found = [torch.atleast_1d(leaf) for _, leaf in batches.leaves(tensors)]
     if not found:
         return tensors
     sizes = [[len(leaf), real_rows(len(leaf))] for leaf in found]
-    by_leaf = iter(zip(*gather(torch.tensor([sizes], device=found[0].device)).tolist(), strict=True))
+    everyones = _through_the_hosts(sizes) or gather(torch.tensor([sizes], device=found[0].device)).tolist()
+    by_leaf = iter(zip(*everyones, strict=True))
 
     def gather_leaf(leaf: torch.Tensor) -> torch.Tensor:
         sizes_by_rank = next(by_leaf)

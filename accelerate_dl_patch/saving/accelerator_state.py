@@ -20,14 +20,20 @@ import torch
 
 from ..checkpoint import files, stored
 from ..checkpoint.folder import listing
+from ..checkpoint.records import RECORD_NAME
+from ..checkpoint.samples import without_samples
 from ..errors import CheckpointError
 from ..loaders.base import Loader
-from ..messages import explain, warn_once
-from ..ranks.meetings import Party
+from ..messages import explain, script_line, warn_once
+from ..ranks import loads
+from ..ranks.group import Group
+from ..ranks.rendezvous import Call
+from ..settings import settings
 from ..state import rng
+from .alive import loaders_to_save
+from .latest import group_to_look, newest_complete, numbered
 from .loading import Loading, Target
-from .positions import party_for
-from .survey import newest_complete, numbered, survey
+from .survey import is_one_machine, own_disk_suffices, survey
 
 Method = Callable[..., Any]
 _PREFIX = "checkpoint_"
@@ -77,11 +83,28 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def _hiding_our_loaders(accelerator: Any) -> Any:
+class _Registered:
+    """Stands in for a loader that the script has also registered for checkpointing. Its file holds no samples."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> dict[str, Any]:
+        return stored.to_dict(without_samples(self._loader.patch_core.position()))
+
+    def load_state_dict(self, state: Any) -> None:
+        """The position files have the same, and more."""
+
+
+@contextmanager
+def _hiding_our_loaders(accelerator: Any, has_positions: bool = True) -> Iterator[None]:
     """Stock would write the states of all ranks to one file."""
     blank = SimpleNamespace(dataset=None)
     others = [blank if isinstance(loader, Loader) else loader for loader in accelerator._dataloaders]
-    return _replaced(accelerator, "_dataloaders", others)
+    covered = {id(loader) for loader in accelerator._dataloaders if isinstance(loader, Loader) and has_positions}
+    registered = [_Registered(each) if id(each) in covered else each for each in accelerator._custom_objects]
+    with _replaced(accelerator, "_dataloaders", others), _replaced(accelerator, "_custom_objects", registered):
+        yield
 
 
 def _automatic_parent(accelerator: Any) -> Path:
@@ -94,19 +117,21 @@ def _automatic_parent(accelerator: Any) -> Path:
 def patched_save_state(stock: Method) -> Method:
     @functools.wraps(stock)
     def save_state(self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        loaders = _our_loaders(self)
+        has_loaders = bool(_our_loaders(self))
         project = self.project_configuration
         # With automatic names stock has all ranks take part. Otherwise this one may be the only one that saves.
         is_automatic = project.automatic_checkpoint_naming
-        if not loaders or (output_dir is None and not is_automatic):
+        if not has_loaders or (output_dir is None and not is_automatic):
             return stock(self, output_dir, *args, **kwargs)
         notes = _notes(self)
         notes.saves += 1
         notes.loading = None
         folder = _automatic_parent(self) / f"{_PREFIX}{self.save_iteration}" if is_automatic else Path(output_dir)
-        positions = [loader.patch_core.position() for loader in loaders]
+        cores = {place: loader.patch_core for place, loader in loaders_to_save(self._dataloaders).items()}
+        positions = {place: core.position() for place, core in cores.items()}
+        steps = [core.step_among_ranks(place, positions[place]) for place, core in cores.items()]
         run = _Run(notes.saves, self.step, rng.capture())
-        save = files.Save(folder, self.process_index, self.num_processes, positions, run)
+        save = files.Save(folder, self.process_index, self.num_processes, positions, run, steps)
         if is_automatic:
             _clear_the_way(self, folder)
         save.begin()
@@ -126,7 +151,7 @@ def patched_save_state(stock: Method) -> Method:
 
 def _clear_the_way(accelerator: Any, folder: Path) -> None:
     """Remove what a killed save has left. A complete checkpoint is never overwritten."""
-    is_taken = survey(folder, Party(everyone=True)).is_complete
+    is_taken = survey(folder, Group.of_all("save the checkpoint")).contents.is_complete
     accelerator.wait_for_everyone()
     if is_taken:
         raise ValueError(f"{folder} exists already. Set project_configuration.iteration to an unused number.")
@@ -140,9 +165,9 @@ def _delete_oldest(accelerator: Any, newest: Path) -> None:
     on_each_node = getattr(project, "save_on_each_node", False)
     if not (accelerator.is_local_main_process if on_each_node else accelerator.is_main_process):
         return
-    older = [newest.parent / each.name for each in numbered(newest.parent, _PREFIX) if each.name != newest.name]
+    older = [newest.parent / name for name in numbered(newest.parent, _PREFIX) if name != newest.name]
     for folder in older[: max(len(older) + 1 - project.total_limit, 0)]:
-        for name in filter(files.RECORD_NAME.fullmatch, listing(folder)):  # Half of it must not count as complete.
+        for name in filter(RECORD_NAME.fullmatch, listing(folder)):  # Half of it must not count as complete.
             with suppress(OSError):
                 (folder / name).unlink()
         shutil.rmtree(folder, ignore_errors=True)  # On a shared disk, another node is at it too.
@@ -189,15 +214,23 @@ def patched_load_state(stock: Method) -> Method:
         is_automatic = self.project_configuration.automatic_checkpoint_naming
         if input_dir is None and not is_automatic:
             return stock(self, input_dir, *args, **kwargs)
-        folder, party, newest = _locate(self, input_dir)
-        if not any(party.gather(folder.is_dir())):
+        folder, group, newest = _locate(self, input_dir)
+        if not group.combine(folder.is_dir(), any):
+            if not group.everyone and not is_one_machine():  # Another node may have it.
+                loads.note_load(folder.name, has_worked=False)
             return stock(self, str(folder), *args, **kwargs)  # for its own error
 
         targets = [_target(loader) for loader in _our_loaders(self)]
         random_state = folder / f"random_states_{self.process_index}.pkl"
         check = functools.partial(_check_random_state, random_state)
-        loading = Loading(folder, targets, self.process_index, self.num_processes, check, party)
-        with _hiding_our_loaders(self), _numpy_arrays_allowed():
+        try:
+            loading = Loading(folder, targets, self.process_index, self.num_processes, group, check)
+        except CheckpointError:
+            if not group.everyone:
+                loads.note_load(folder.name, has_worked=False)
+            raise
+        loads.note_load(folder.name, has_worked=True)
+        with _hiding_our_loaders(self, loading.has_positions), _numpy_arrays_allowed():
             result = stock(self, str(folder), *args, **kwargs)
         loading.carry_out(self._custom_objects)
         if loading.has_positions:
@@ -215,23 +248,26 @@ def patched_load_state(stock: Method) -> Method:
     return load_state
 
 
-def _locate(accelerator: Any, input_dir: Any) -> tuple[Path, Party, Path | None]:
+def _locate(accelerator: Any, input_dir: Any) -> tuple[Path, Group, Path | None]:
     """The folder to load, who loads it, and the newest checkpoint after which automatic names have to go on."""
     parent = _automatic_parent(accelerator) if accelerator.project_configuration.automatic_checkpoint_naming else None
+    # Whether one rank's part of the data has changed, so that all start the epoch again, only that rank can tell.
+    must_agree = settings.on_mismatch == "restart"
     if input_dir is not None:
         folder = Path(os.path.expanduser(input_dir))
-        party = party_for(folder, accelerator.process_index)
+        call = Call(f"load at {os.path.basename(script_line())}", loads.LOAD_THE_CHECKPOINT)
+        group = Group() if own_disk_suffices(folder) and not must_agree else Group.of_those_who_come(call)
         newest = None
         if parent is not None and folder.resolve().parent == parent.resolve():
-            newest = newest_complete(parent, _PREFIX, party)
-        return folder, party, newest
+            newest = newest_complete(parent, _PREFIX, group)
+        return folder, group, newest
     assert parent is not None
-    own = numbered(parent, _PREFIX)
-    party = party_for(parent / own[-1].name if own else parent, accelerator.process_index)
-    newest = newest_complete(parent, _PREFIX, party)
+    call = Call("load the newest", loads.LOAD_THE_CHECKPOINT)
+    group = Group.of_those_who_come(call) if must_agree else group_to_look(call)
+    newest = newest_complete(parent, _PREFIX, group)
     if newest is None:
         raise _NoCheckpointError(f"{parent} holds no complete checkpoint.")
-    return newest, party, newest
+    return newest, group, newest
 
 
 class _NoCheckpointError(CheckpointError, FileNotFoundError, IndexError):
@@ -245,7 +281,7 @@ def _go_on_from(accelerator: Any, loading: Loading, random_state: Path) -> None:
     notes.loading = loading if loading.is_waiting else None
     if run.accumulation_step is not None:
         accelerator.step = run.accumulation_step  # A rank that is new has no file of stock's for it.
-    if random_state.exists():
+    if random_state.exists() and loading.has_own_files:  # Without those, an earlier save may have left it.
         return
     if (draws := loading.draws(run.rng)) is not None:
         rng.restore(draws)

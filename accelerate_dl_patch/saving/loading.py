@@ -1,7 +1,7 @@
 """Giving each loader the position that a checkpoint holds for it, in Accelerate's checkpoints and in Trainer's.
 
 A load has two halves. `Loading` is made before stock loads anything: it reads, checks and decides, and raises on all
-ranks if it has to. `carry_out` comes after stock's load, and cannot fail on account of the checkpoint.
+ranks of its group if it has to. `carry_out` comes after stock's load, and cannot fail on account of the checkpoint.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -10,18 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoint import files, stock
+from ..checkpoint import stock
 from ..checkpoint.files import Key
 from ..checkpoint.layout import DISPATCHED
 from ..checkpoint.position import Position
+from ..checkpoint.records import digest
 from ..checkpoint.resume import Outcome, Resume
 from ..errors import CheckpointError
 from ..loaders.core import LoaderCore
 from ..messages import begin_resume, explain
-from ..ranks.meetings import Party
+from ..ranks import loads
+from ..ranks.group import Group
 from ..state import rng
 from .matching import match, match_late
-from .positions import SavedPositions, party_for
+from .positions import SavedPositions
 
 _TORCH = 2  # its place in an `RngState`
 
@@ -40,28 +42,27 @@ class Loading:
         targets: Sequence[Target],
         rank: int,
         processes: int,
+        group: Group,
         check: Callable[[], None] | None = None,
-        party: Party | None = None,
     ) -> None:
         """`check` is this rank's test of stock's own files."""
         begin_resume()
-        party = party or party_for(folder, rank)
-        party.attempt(lambda: _check_folder(folder, rank))
-        saved = SavedPositions(folder, rank, party)
+        group.attempt(lambda: _check_folder(folder, rank))
+        saved = SavedPositions(folder, rank, group)
         self._saved = saved
         if check is not None:
-            party.attempt(check)
+            group.attempt(check)
         self._targets = targets
         self._waiting: dict[int, Position] = {}
         self._unmatched = 0
         self._draws_like_first: tuple[bool, ...] = ()
-        self.has_positions = saved.loaders > 0
+        self.has_positions = bool(saved.loaders)
         if not self.has_positions:
-            self.resumes = party.attempt(self._from_stock)
+            self.resumes = group.attempt(self._from_stock)
             return
 
-        saved.fetch(Key(loader, saved.nearest_rank) for loader in range(saved.loaders))
-        nearest = {loader: saved.of(loader)[saved.nearest_rank] for loader in range(saved.loaders)}
+        saved.fetch(Key(loader, saved.nearest_rank) for loader in saved.loaders)
+        nearest = {loader: saved.of(loader)[saved.nearest_rank] for loader in saved.loaders}
         positions = {loader: position for loader, position in nearest.items() if position is not None}
         pairs = match([target.core.layout for target in targets], positions)
         self._waiting = {number: position for number, position in positions.items() if number not in pairs.values()}
@@ -88,7 +89,7 @@ class Loading:
 
     def _decide(self, pairs: list[tuple[Target, int | None]]) -> list[Resume | None]:
         saved = self._saved
-        party = saved.party
+        group = saved.group
 
         def decide(target: Target, number: int | None, obstacle: str | None = None) -> Resume | None:
             if number is None:
@@ -104,7 +105,7 @@ class Loading:
         if lost := sorted(key for key in needed if not saved.can_fetch(key)):
             raise CheckpointError(f"{lost[0].name} is on another node. Prepare this loader before load_state.")
         saved.fetch(needed)
-        resumes = party.attempt(lambda: [decide(target, number) for target, number in pairs])
+        resumes = group.attempt(lambda: [decide(target, number) for target, number in pairs])
 
         # If one rank cannot go on with its epoch, none can.
         misfits = {
@@ -112,7 +113,7 @@ class Loading:
             for (_, number), resume in zip(pairs, resumes, strict=True)
             if resume and resume.outcome in (Outcome.RESTART, Outcome.SET_ASIDE)
         }
-        everyones = {number: reason for own in party.gather(misfits) for number, reason in own.items()}
+        everyones = {number: reason for own in group.gather(misfits) for number, reason in own.items()}
         return [
             decide(target, number, everyones[number]) if number in everyones else resume
             for (target, number), resume in zip(pairs, resumes, strict=True)
@@ -122,19 +123,19 @@ class Loading:
         """Some ranks have not saved. If the script seeds all ranks alike, the first one's draws are theirs too."""
         saved = self._saved
         loaders_draws = [target.core.source.own_draws() for target in self._targets]
-        own = [files.digest(part) for part in (*rng.capture(), loaders_draws)]
-        everyones = saved.party.gather(own)
-        first = everyones[saved.ranks[0]] if saved.party.everyone else own
-        alike = [tuple(map(str.__eq__, theirs, first)) for theirs in everyones]
-        if any(not theirs[_TORCH] for rank, theirs in enumerate(alike) if rank not in saved.ranks):
+        own = [digest(part) for part in (*rng.capture(), loaders_draws)]
+        first = loads.draws_of(saved.ranks[0], saved.folder.name, own, is_wanted=not self.has_own_files)
+        if self.has_own_files:
+            return
+        alike = tuple(map(str.__eq__, own, first or [""] * len(own)))
+        if not alike[_TORCH]:
             explain(
                 "Not every rank has saved this checkpoint, and the ranks are not seeded alike. Their samples go on "
-                "exactly, but the other ranks' random draws do not. To keep those too, save on all ranks."
+                "exactly, but the other ranks' random draws do not. To keep those too, save on all ranks.",
+                any_rank=True,
             )
-        if self.has_own_files or not saved.party.everyone:
-            return
-        self._draws_like_first = alike[saved.rank][:-1]
-        has_same_generators = alike[saved.rank][-1]
+        self._draws_like_first = alike[:-1]
+        has_same_generators = alike[-1]
         if self._draws_like_first[_TORCH] and has_same_generators:
             self.resumes = [
                 resume and _as_own(resume, target) for resume, target in zip(self.resumes, self._targets, strict=True)

@@ -1,7 +1,7 @@
 """Reading the positions that all ranks have saved in one checkpoint.
 
-Each file is read and checked by one rank, and only its outline goes to the others. A rank that turns out to need the
-whole of another's position reads it from its own disk, or is sent it by a rank that has it.
+Each file is read and checked by one rank of the group, and only its outline goes to the others. A rank that turns out
+to need the whole of another's position reads it from its own disk, or is sent it by a rank that has it.
 """
 
 import io
@@ -12,79 +12,73 @@ from typing import Any
 
 from ..checkpoint import files
 from ..checkpoint.files import EARLIER, Key, PositionFile
-from ..checkpoint.folder import Contents, listing
 from ..checkpoint.position import Position
+from ..checkpoint.records import SaveId
 from ..errors import CheckpointError
 from ..messages import explain
-from ..ranks.meetings import Party
+from ..ranks.group import Group
 from .survey import survey
 
 
-def party_for(folder: Path, rank: int) -> Party:
-    """All ranks load together. One that is left alone goes ahead, unless it needs the others for its position."""
-    names = listing(folder)
-    has_positions = any(map(files.POSITION_NAME.fullmatch, names))
-    return Party.of_those_who_come("load the checkpoint", insist=has_positions and Key(0, rank).name not in names)
-
-
 class SavedPositions:
-    """Making one raises on all ranks if the checkpoint is incomplete or damaged. It changes nothing."""
+    """Making one raises on all ranks of the group if the checkpoint is incomplete or damaged. It changes nothing."""
 
-    def __init__(self, folder: Path, rank: int, party: Party) -> None:
+    def __init__(self, folder: Path, rank: int, group: Group) -> None:
         self.folder = folder
         self.rank = rank
-        self.party = party
-        self._contents: Contents = survey(folder, party)
-        if self._contents.error is not None:
-            raise CheckpointError(self._contents.error)
+        self.group = group
+        self._survey = survey(folder, group)
+        self._place = group.place  # in the survey
+        contents = self._survey.contents
+        if contents.error is not None:
+            raise CheckpointError(contents.error)
         self._whole: dict[Key, PositionFile] = {}
-        outlines = party.attempt(self._read_my_share)
-        self._outlines = {key: outline for own in party.gather(outlines) for key, outline in own.items()}
-        self.loaders = self.processes = 0  # if the checkpoint is stock's
+        self._outlines: dict[Key, PositionFile] = group.combine(group.attempt(self._read_my_share), _merged)
+        self._loaders_by_rank = {key.rank: file.loaders for key, file in self._outlines.items()}
+        self.processes = 0  # if the checkpoint is stock's
+        self.ranks: list[int] = []  # that have saved
         if self._outlines:
+            self.processes = self._outlines[min(self._outlines, key=lambda key: key.rank)].processes
+            self.ranks = sorted(rank for rank in self._loaders_by_rank if rank < self.processes)
             self._check()
-        if self._contents.unfinished is not None:
-            explain(f"{folder} is loaded although {self._contents.unfinished}. That rank's random draws may differ.")
+        if contents.unfinished is not None:
+            explain(f"{folder} is loaded although {contents.unfinished}. That rank's random draws may differ.")
 
     def _read_my_share(self) -> dict[Key, PositionFile]:
         outlines = {}
-        for key, holders in sorted(self._contents.holders.items()):
-            is_own = key.rank == self.rank
-            if self._reader_of(key, holders) == self.party.place:
-                file = files.read(self.folder / key.name)
-                outlines[key] = replace(file, position=file.position.outline(), run={"serial": file.run["serial"]})
-                if is_own:
-                    self._whole[key] = file
+        for key in sorted(self._survey.contents.holders):
+            if self._survey.reader_of(key) != self._place:
+                continue
+            file = files.read(self.folder / key.name)
+            samples = file.samples if files.has_samples(self.folder, key, file) else None
+            outline = file.position.outline() if samples is None else samples.outline
+            outlines[key] = replace(file, position=outline, run={"serial": file.run["serial"]}, samples=samples)
+            if key.rank == self.rank and samples is None:
+                self._whole[key] = file
         return outlines
 
-    def _reader_of(self, key: Key, holders: list[int]) -> int:
-        return key.rank if key.rank in holders else holders[key.rank % len(holders)]
-
     def _check(self) -> None:
-        first = self._outlines[min(self._outlines)]
-        self.loaders = first.loaders
-        self.processes = first.processes
         saves = []
         for rank in self.ranks:
-            keys = [Key(loader, rank) for loader in range(self.loaders)]
+            keys = [Key(loader, rank) for loader in self._loaders_by_rank[rank]]
             if missing := [key for key in keys if key not in self._outlines]:
                 raise CheckpointError(f"{self.folder / missing[0].name} is missing. {EARLIER}")
             own = [self._outlines[key] for key in keys]
-            saves.append(files.save_id(own[0].run["serial"], [file.position for file in own]))
-        if not all(save.is_same_save(saves[0]) for save in saves):
+            saves.append(own[0].save or SaveId.of(own[0].run["serial"], [file.position for file in own]))
+        if not saves or not all(save.is_same_save(saves[0]) for save in saves):
             raise CheckpointError(
                 f"{self.folder} mixes files from different saves. The job probably died while overwriting it. "
                 "Resume from another checkpoint."
             )
 
     @property
-    def ranks(self) -> list[int]:
-        """That have saved."""
-        return sorted({key.rank for key in self._outlines if key.rank < self.processes})
-
-    @property
     def nearest_rank(self) -> int:
         return self.rank if self.rank in self.ranks else self.ranks[0]
+
+    @property
+    def loaders(self) -> tuple[int, ...]:
+        """The numbers of those that the nearest rank has saved."""
+        return self._loaders_by_rank[self.nearest_rank] if self.ranks else ()
 
     def of(self, loader: int) -> dict[int, Position | None]:
         """Each rank's position: whole if it has been fetched, and an outline if not."""
@@ -94,35 +88,34 @@ class SavedPositions:
 
     def run(self) -> dict[str, Any]:
         """What was saved beside the positions, by this rank or else by the first. Its file has to be fetched."""
-        return self._whole[Key(0, self.nearest_rank)].run
+        return self._whole[Key(self.loaders[0], self.nearest_rank)].run
+
+    def _path_of_whole(self, key: Key) -> Path:
+        return self.folder / (key.name if self._outlines[key].samples is None else key.samples_name)
 
     def fetch(self, keys: Iterable[Key]) -> None:
-        """Get the whole of these positions. All ranks of the party have to call this."""
-        wanted = set(keys) - self._whole.keys()
-        elsewhere = {key for key in wanted if self.party.place not in self._contents.holders[key]}
-        received: dict[Key, bytes] = {}
-        for key in sorted(set().union(*self.party.gather(elsewhere))):
-            sender = self._reader_of(key, self._contents.holders[key])
-            content = (self.folder / key.name).read_bytes() if sender == self.party.place else None
-            content = self.party.broadcast(content, sender)
-            if key in elsewhere:
-                received[key] = content
+        """Get the whole of these positions. All ranks of the group have to call this."""
+        wanted = sorted(set(keys) - self._whole.keys())
+        senders = {key: self._survey.reader_of(key) for key in wanted if not self._survey.has(self._place, key)}
+        received = self.group.fetch(senders, lambda key: self._path_of_whole(key).read_bytes())
 
         def parse() -> None:
-            for key in sorted(wanted):
-                path = self.folder / key.name
-                self._whole[key] = (
-                    files.parse(io.BytesIO(received.pop(key)), path) if key in received else files.read(path)
-                )
+            for key in wanted:
+                path = self._path_of_whole(key)
+                is_sent = key in received
+                self._whole[key] = files.parse(io.BytesIO(received.pop(key)), path) if is_sent else files.read(path)
 
-        self.party.attempt(parse)
+        self.group.attempt(parse)
 
     def go_on_alone(self) -> None:
         """After the load, for a loader that is prepared later, and maybe on this rank only."""
-        place = self.party.place
-        holders = {key: [0] for key, ranks in self._contents.holders.items() if place in ranks or key in self._whole}
-        self._contents = replace(self._contents, holders=holders)
-        self.party = Party(everyone=False)
+        self.group = Group()
 
     def can_fetch(self, key: Key) -> bool:
-        return key in self._contents.holders
+        if self.group.everyone:
+            return key in self._outlines
+        return key in self._whole or self._survey.has(self._place, key)
+
+
+def _merged(shares: list[dict[Key, PositionFile]]) -> dict[Key, PositionFile]:
+    return {key: outline for share in shares for key, outline in share.items()}

@@ -1,96 +1,87 @@
-"""Looking at checkpoint folders together, so that all ranks come to the same judgement of them.
+"""Looking at a checkpoint's folder together, so that all ranks come to the same judgement of it.
 
 Each node may have a disk of its own. If ranks judged by what they see alone, they could resume from different steps.
 """
 
 import json
 import os
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
-from ..checkpoint import files
-from ..checkpoint.folder import Contents, judge, listing, view_of
-from ..messages import warn_once
-from ..ranks.meetings import Party
+from ..checkpoint.files import Key
+from ..checkpoint.folder import Contents, View, judge, listing, view_of
+from ..checkpoint.records import RECORD_NAME, digest, read_record
+from ..process import process_count
+from ..ranks.group import Group
 
 TRAINER_STATE = "trainer_state.json"
-_NUMBERED = re.compile(r"(.*?)(\d+)")
-_USUAL_PREFIX = re.compile(r"(checkpoint|ckpt|step|epoch)[-_]?")
-_STOCK_FILE = re.compile(r"random_states_\d+\.pkl|trainer_state\.json")  # in every checkpoint of stock's
+_MOST_RANKS_THAT_LOOK_ALONE = 64  # Each then reads every rank's files, which a larger job shares out.
 
 
-def survey(folder: Path, party: Party) -> Contents:
-    """Its `holders` are ranks of the party."""
+@dataclass(frozen=True)
+class Survey:
+    contents: Contents  # Its `holders` are disks.
+    ranks_by_disk: list[list[int]]  # places in the group
+
+    @cached_property
+    def _disks(self) -> dict[int, int]:
+        return {rank: disk for disk, ranks in enumerate(self.ranks_by_disk) for rank in ranks}
+
+    def has(self, rank: int, key: Key) -> bool:
+        return self._disks.get(rank) in self.contents.holders.get(key, ())
+
+    def reader_of(self, key: Key) -> int:
+        """The rank that has saved the file if that can, so that the reading is shared out."""
+        if self.has(key.rank, key):
+            return key.rank
+        disks = self.contents.holders[key]
+        ranks = self.ranks_by_disk[disks[key.rank % len(disks)]]
+        return ranks[key.rank % len(ranks)]
+
+
+def survey(folder: Path, group: Group) -> Survey:
     # Ranks that see the same files are on the same disk, and only the first of them reads it.
-    disks = party.gather(_identity_of_disk(folder))
+    ranks_by_disk = group.combine(_identity_of_disk(folder), _grouped)
+    is_first = any(ranks[0] == group.place for ranks in ranks_by_disk)
+    sees_all_disks = group.everyone or is_one_machine()
+    contents = group.combine(view_of(folder) if is_first else None, partial(_judged, folder, sees_all_disks))
+    return Survey(contents, ranks_by_disk)
+
+
+def _grouped(disks: list[str]) -> list[list[int]]:
     ranks_by_disk: dict[str, list[int]] = {}
     for rank, disk in enumerate(disks):
         ranks_by_disk.setdefault(disk, []).append(rank)
-    groups = list(ranks_by_disk.values())
-    views = party.gather(view_of(folder) if any(ranks[0] == party.place for ranks in groups) else None)
-    contents = judge(folder, [view for view in views if view is not None])
-    holders = {key: [rank for disk in places for rank in groups[disk]] for key, places in contents.holders.items()}
-    return replace(contents, holders=holders)
+    return list(ranks_by_disk.values())
+
+
+def _judged(folder: Path, sees_all_disks: bool, views: list[View | None]) -> Contents:
+    return judge(folder, [view for view in views if view is not None], sees_all_disks)
 
 
 def _identity_of_disk(folder: Path) -> str:
     names = listing(folder)
-    records = [name for name in names if files.RECORD_NAME.fullmatch(name)]
-    return files.digest((names, [files.read_record(folder / name) for name in records[:1]]))
+    records = [name for name in names if RECORD_NAME.fullmatch(name)]
+    return digest((names, [read_record(folder / name) for name in records[:1]]))
 
 
-@dataclass(frozen=True)
-class Candidate:
-    prefix: str
-    number: int
-    name: str
+def is_one_machine() -> bool:
+    """Whether the launcher says so. All ranks then see the same disk, and none can tell another anything new."""
+    return process_count() == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(process_count())
 
 
-def numbered(parent: Path, prefix: str | None = None) -> list[Candidate]:
-    """The folders that are called `prefix` and a number, oldest first. Without `prefix`, all that look like one."""
-    found = []
-    for name in listing(parent):
-        parts = _NUMBERED.fullmatch(name)
-        if parts is None or not (parent / name).is_dir():
-            continue
-        if parts[1] == prefix or (prefix is None and _looks_like_checkpoint(parent / name, parts[1])):
-            found.append(Candidate(parts[1], int(parts[2]), name))
-    return sorted(found, key=lambda candidate: candidate.number)
-
-
-def _looks_like_checkpoint(folder: Path, prefix: str) -> bool:
-    if _USUAL_PREFIX.fullmatch(prefix):
+def own_disk_suffices(folder: Path) -> bool:
+    """Whether this rank can load `folder` without the others."""
+    if process_count() > _MOST_RANKS_THAT_LOOK_ALONE:
+        return False
+    if is_one_machine():
         return True
-    return any(files.POSITION_NAME.fullmatch(name) or _STOCK_FILE.fullmatch(name) for name in listing(folder))
-
-
-def newest_complete(parent: Path, prefix: str, party: Party, of_trainer: bool = False) -> Path | None:
-    """The newest checkpoint that the ranks can load between them."""
-    everyones = {candidate for own in party.gather(numbered(parent, prefix)) for candidate in own}
-    folders = [parent / each.name for each in sorted(everyones, key=lambda each: (each.number, each.name))]
-    usable = None  # if no save was finished by all ranks, one that rank 0 has finished
-    for folder, contents in _newest_first(folders, party, of_trainer):
-        if contents.is_complete:
-            usable = folder
-            break
-        if contents.error is None:
-            usable = usable or folder
-    if usable is not None and usable != folders[-1]:
-        warn_once(f"{folders[-1]} was never finished, so {usable} is the newest checkpoint.")
-    return usable
-
-
-def _newest_first(folders: list[Path], party: Party, of_trainer: bool) -> Iterator[tuple[Path, Contents]]:
-    for folder in reversed(folders):
-        contents = survey(folder, party)
-        is_there = party.gather(bool(listing(folder)))
-        if any(party.gather(lacks_trainer_state(folder, of_trainer))):
-            continue
-        if not all(is_there) and not contents.all_finished:
-            contents = replace(contents, unfinished="a node has none of it")
-        yield folder, contents
+    view = view_of(folder)
+    first = view.records.get(0)
+    # After a resize the new nodes have copies, and one that lacks some files has to get them from this rank.
+    is_same_size = first is not None and first.processes == process_count()
+    return is_same_size and all(rank in view.records for rank in range(process_count()))
 
 
 def lacks_trainer_state(folder: Path, of_trainer: bool = False) -> bool:
@@ -100,24 +91,6 @@ def lacks_trainer_state(folder: Path, of_trainer: bool = False) -> bool:
         return False
     try:
         json.loads((folder / TRAINER_STATE).read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return True
     return False
-
-
-def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """The path of the newest complete checkpoint in `folder`, or None if there is none.
-
-    A checkpoint is a subfolder whose name ends in a number, such as `checkpoint-500`. One whose save was cut short is
-    passed over, with a warning. Call this on all ranks, so that they agree even if each node has its own disk.
-    """
-    parent = Path(folder).expanduser()
-    party = Party.of_those_who_come("find the latest checkpoint")
-    prefixes = {each.prefix for own in party.gather(numbered(parent)) for each in own}
-    newest = [newest_complete(parent, prefix, party) for prefix in sorted(prefixes)]
-    found = [path for path in newest if path is not None]
-    if not found:
-        return None
-    # Numbers of different kinds, as in `step_900` and `epoch_2`, cannot be compared.
-    latest = max(found, key=lambda path: path.stat().st_mtime if path.exists() else 0)
-    return str(party.gather(latest)[0])

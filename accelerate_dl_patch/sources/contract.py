@@ -21,7 +21,7 @@ LOGGED_READS = 64
 
 REPLAY_ADVICE = (
     "This stream has no state to seek by, so it is read again from the top of the epoch. To resume at once, give "
-    "the dataset or its iterator state_dict() and load_state_dict()."
+    "the dataset or its iterator state_dict() and load_state_dict(), and copy checkpoints with their .cache folder."
 )
 
 

@@ -73,7 +73,7 @@ def with_workers_of(loader: DataLoader, dataset: Dataset[Any], seeding: bytes, *
         dataset,
         batch_size=None,
         collate_fn=_unchanged,
-        generator=rng.set_generator(torch.Generator(), seeding),
+        generator=rng.worker_seeder(seeding),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
@@ -134,7 +134,7 @@ class Workers:
 
     def draw_seed(self) -> None:
         generator = self._loader.generator
-        self.seeding = rng.generator_bytes(generator or torch.default_generator)
+        self.seeding = rng.next_seed_source(generator)
         rng.draw_seed(generator)
 
     def reset(self, seeding: bytes | None) -> None:
@@ -146,7 +146,7 @@ class Workers:
     def base_seed(self) -> int:
         """What torch adds each worker's number to."""
         assert self.seeding is not None
-        return rng.draw_seed(rng.set_generator(torch.Generator(), self.seeding))
+        return rng.draw_seed(rng.worker_seeder(self.seeding))
 
     def run(self, reader: Any, tasks: Generator[Task, None, None], bare: bool = False) -> Generator[Any, None, None]:
         """The replies to `tasks`, in order. Task `i` goes to worker `i % num_workers`, and to its copy of `reader`.

@@ -91,7 +91,7 @@ def _state_of(generator: Any) -> tuple[str, Any]:
 def _set_state(generator: Any, library: str, state: Any) -> Any:
     """`generator` at `state`. A new one if that is None."""
     if library == "torch":
-        return rng.set_generator(generator or torch.Generator(), state)
+        return rng.generator_at(state) if generator is None else rng.set_generator(generator, state)
     if library == "python":
         generator = generator or random.Random()
         generator.setstate(state)

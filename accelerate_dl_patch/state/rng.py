@@ -46,7 +46,37 @@ def set_generator(generator: torch.Generator, state: bytes) -> torch.Generator:
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """Advance `generator`, or the global one, as torch does for each seed that it needs."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    device = None if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def generator_at(state: bytes) -> torch.Generator:
+    """A new generator, on the kind of device that `state` is from. The CPU's states have a size of their own."""
+    on_cpu = torch.Generator()
+    if len(state) == len(on_cpu.get_state()):
+        return set_generator(on_cpu, state)
+    default = torch.get_default_device()
+    device = torch.accelerator.current_accelerator() if default.type == "cpu" else default
+    return set_generator(torch.Generator(device=device or "cpu"), state)
+
+
+def next_seed_source(generator: torch.Generator | None) -> bytes:
+    """The state that `draw_seed(generator)` is about to draw from. Without a generator that is the default device's."""
+    if generator is not None:
+        return generator_bytes(generator)
+    device = torch.get_default_device()
+    if device.type == "cpu":
+        return generator_bytes(torch.default_generator)
+    return _bytes_of(torch.get_device_module(device).get_rng_state(device))
+
+
+def worker_seeder(state: bytes) -> torch.Generator:
+    """A generator at `state` for a `DataLoader`, which draws from it on the default device."""
+    generator = generator_at(state)
+    device = torch.get_default_device()
+    if generator.device.type == device.type:
+        return generator
+    return torch.Generator(device=device).manual_seed(draw_seed(generator))  # The saved run had another default.
 
 
 def _numpy_state() -> dict[str, Any]:

@@ -22,7 +22,8 @@ def _part(index: int) -> "Snapshot":
 
 _PART: Name = (__name__, _part.__name__)
 # All that a plain pickle may name. A `Key` is a pair of numbers that `datasets` keeps beside each example.
-_PLAIN_NAMES = frozenset({_PART, ("datasets.builder", "Key")})
+_KEY: Name = ("datasets.builder", "Key")
+_PLAIN_NAMES = frozenset({_PART, _KEY})
 
 
 class _Freezer(pickle.Pickler):
@@ -43,14 +44,36 @@ class _Freezer(pickle.Pickler):
 
 
 class _Thawer(pickle.Unpickler):
-    snapshot: "Snapshot"
+    """For a pickle that this process, or another of its job, has made."""
+
+    parts: list["Snapshot"]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == _PART:
-            return self.snapshot.parts.__getitem__
-        if self.snapshot.is_plain and (module, name) not in _PLAIN_NAMES:
-            raise CheckpointError(f"The checkpoint names {module}.{name}, which cannot be loaded safely.")
+            return self.parts.__getitem__
         return super().find_class(module, name)
+
+
+class _PlainThawer(_Thawer):
+    """For a pickle that may come from a file. Its opcodes can set attributes on whatever this hands to it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == _PART:
+            return self.parts.__getitem__
+        if (module, name) == _KEY:
+            return _maker_of_keys()
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+def _maker_of_keys() -> type:
+    """A class for one use, so that a pickle cannot change the real one."""
+    from datasets.builder import Key
+
+    class Maker:
+        def __new__(cls) -> Any:
+            return object.__new__(Key)
+
+    return Maker
 
 
 class Snapshot:
@@ -74,10 +97,19 @@ class Snapshot:
     @classmethod
     def of_plain_pickle(cls, pickled: bytes, parts: list["Snapshot"]) -> "Snapshot":
         """From a checkpoint. Thawing it refuses anything but plain values."""
+        if type(pickled) is not bytes or type(parts) is not list or any(type(part) is not cls for part in parts):
+            raise ValueError("a snapshot is made of bytes and other snapshots")
         snapshot = cls(None)
         snapshot.pickled = pickled
         snapshot.parts = parts
         return snapshot
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_attributes, (vars(self),)
+
+    def __setstate__(self, state: object) -> None:
+        """Pickle's only way to set an object's attributes. It would let a file clear `is_plain` on one of its parts."""
+        raise pickle.UnpicklingError("it tries to change a snapshot")
 
     def __deepcopy__(self, memo: object) -> "Snapshot":
         return self
@@ -98,9 +130,16 @@ class Snapshot:
                 "Keep open files, locks and lambdas out of state_dict() and out of shuffle buffers."
             )
         buffers = self.buffers if read_only else map(bytearray, self.buffers)
-        thawer = _Thawer(io.BytesIO(self.pickled), buffers=buffers)
-        thawer.snapshot = self
-        return thawer.load()
+        thawer = (_PlainThawer if self.is_plain else _Thawer)(io.BytesIO(self.pickled), buffers=buffers)
+        thawer.parts = self.parts
+        try:
+            return thawer.load()
+        except Exception as error:
+            if not self.is_plain:
+                raise
+            raise CheckpointError(
+                f"The checkpoint holds a state that cannot be loaded safely ({error}). Use another checkpoint."
+            ) from error
 
     def without(self, known: "Snapshot | None") -> "Snapshot":
         """A copy to send to someone who has `known`: parts that they share are cut down to their keys."""
@@ -109,6 +148,12 @@ class Snapshot:
     def rejoin(self, known: "Snapshot | None") -> "Snapshot":
         """Undo `without` at the receiving end."""
         return _fill_in(self, _all_parts(known))
+
+
+def _with_attributes(attributes: dict[str, Any]) -> Snapshot:
+    snapshot = object.__new__(Snapshot)
+    vars(snapshot).update(attributes)
+    return snapshot
 
 
 def _all_parts(snapshot: Snapshot | None) -> dict[int, Snapshot]:
@@ -121,8 +166,7 @@ def _all_parts(snapshot: Snapshot | None) -> dict[int, Snapshot]:
 
 
 def _cut_down(snapshot: Snapshot, known: dict[int, Snapshot]) -> Snapshot:
-    slim = object.__new__(Snapshot)
-    vars(slim).update(vars(snapshot))
+    slim = _with_attributes(vars(snapshot))
     slim.parts = [part.key if part.key in known else _cut_down(part, known) for part in snapshot.parts]
     return slim
 

@@ -11,8 +11,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..ranks.meetings import Party
-from ..saving.survey import newest_complete
+from ..ranks.board import current_board
+from ..ranks.group import Group
+from ..saving.latest import FIND_THE_LATEST, newest_complete
 from .resuming import Resuming
 from .saving import PREFIX, Saving
 
@@ -45,9 +46,10 @@ def misfit(trainer_class: type) -> str | None:
 def patched_train(stock: Method) -> Method:
     @functools.wraps(stock)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        current_board(all_are_here=True)
         if resume_from_checkpoint is True:
-            party = Party.of_those_who_come("find the latest checkpoint", insist=True)
-            newest = newest_complete(Path(self.args.output_dir), PREFIX, party, of_trainer=True)
+            group = Group.of_all(FIND_THE_LATEST)
+            newest = newest_complete(Path(self.args.output_dir), PREFIX, group, of_trainer=True)
             resume_from_checkpoint = True if newest is None else str(newest)
         resuming = Resuming(self)
         # The later hooks are the outer ones: the draws are restored before a window notes them.

@@ -15,6 +15,8 @@ from ..checkpoint import stored
 from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
 from ..messages import explain, warn_once
+from ..ranks.group import Group
+from ..ranks.loads import LOAD_THE_CHECKPOINT
 from ..saving.loading import Loading, Target
 from ..state import rng
 from .resume_step import Budget, SteeredStep, Steering, steer
@@ -73,7 +75,8 @@ class Resuming:
     def _load(self, folder: Path, loader: Loader, budget: Budget, args: Any) -> None:
         accelerator = self._trainer.accelerator
         core = loader.patch_core
-        loading = Loading(folder, [Target(core, True)], accelerator.process_index, accelerator.num_processes)
+        group = Group.of_all(LOAD_THE_CHECKPOINT)
+        loading = Loading(folder, [Target(core, True)], accelerator.process_index, accelerator.num_processes, group)
         (resume,) = loading.resumes
         if not loading.has_positions or resume is None:
             has_more_than_the_model = any(name.startswith("rng_state") for name in os.listdir(folder))

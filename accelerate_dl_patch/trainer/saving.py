@@ -6,16 +6,20 @@ for each other, so that whatever follows finds the checkpoint complete.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ..backends import ulysses
-from ..checkpoint import files
+from ..checkpoint import files, stored
 from ..checkpoint.position import Position
+from ..checkpoint.samples import without_samples
 from ..messages import warn_once
-from ..ranks.meetings import Meetings, Party
+from ..ranks.group import Group
+from ..ranks.rendezvous import Call
+from ..ranks.split import all_ranks_reading
 from ..state import rng
 from .resuming import Resuming, lasting_eval_loaders
 from .run import Run
@@ -41,7 +45,7 @@ class Saving:
         self._has_ended_epoch = False
         self._folder: Path | None = None  # of the checkpoint that Trainer is about to save
         self._save: files.Save | None = None
-        self._is_together = False
+        self._group = Group()  # of the ranks that take part in that save
 
     def get_batch_samples(self, stock: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self._resuming.loader
@@ -52,7 +56,8 @@ class Saving:
         if window is None:
             position = loader.patch_core.position_later()
             window = _Window(self._trainer.state.global_step, position, rng.capture(), ulysses.parts_left(loader))
-        result = stock(epoch_iterator, *args, **kwargs)
+        with all_ranks_reading():
+            result = stock(epoch_iterator, *args, **kwargs)
         if result[0]:
             self._window = window
             self._has_ended_epoch = False
@@ -119,20 +124,20 @@ class Saving:
         window = self._open_window()
         position = window.position() if window else loader.patch_core.position()
         run = self._run(position, window)
-        self._save = files.Save(folder, accelerator.process_index, accelerator.num_processes, [position], run)
+        rank = accelerator.process_index
+        self._save = files.Save(folder, rank, accelerator.num_processes, {0: position}, run, public_run=_public(run))
         self._save.begin()
         # A callback may have asked for this save on one rank alone.
-        self._is_together = not self._is_preempted() and Party.of_those_who_come(f"save {run.serial}").everyone
+        call = Call(f"save {run.serial}", "save the checkpoint")
+        self._group = Group() if self._is_preempted() else Group.of_those_who_come(call)
 
     def _finish(self) -> None:
         save = self._save
         assert save is not None
         self._save = None
-        if self._is_together:
-            Meetings.current().require("finish saving the checkpoint")
-        save.finish(all_finished=self._is_together or self._trainer.accelerator.num_processes == 1)
-        if self._is_together:  # A copy that is taken next must not catch another rank's record half written.
-            Meetings.current().require("record the checkpoint as complete")
+        self._group.wait()
+        save.finish(all_finished=self._group.everyone or self._trainer.accelerator.num_processes == 1)
+        self._group.wait()  # A copy that is taken next must not catch another rank's record half written.
 
     def _run(self, position: Position, window: _Window | None) -> Run:
         resuming = self._resuming
@@ -157,3 +162,12 @@ class Saving:
             surplus=resuming.steering.surplus if resuming.steering else 0,
             parts_left=window.parts_left if window else ulysses.parts_left(resuming.loader),
         )
+
+
+def _public(run: Run) -> Run | None:
+    """None unless the evaluation loaders' states hold samples."""
+    positions = {name: stored.from_dict(state) for name, state in run.evaluation.items()}
+    published = {name: without_samples(position) for name, position in positions.items()}
+    if all(published[name] is position for name, position in positions.items()):
+        return None
+    return replace(run, evaluation={name: stored.to_dict(position) for name, position in published.items()})

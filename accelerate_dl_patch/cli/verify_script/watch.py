@@ -190,7 +190,8 @@ def _wrap(owner: Any, name: str, hook: Function) -> None:
 
 
 def _identity_of(folder: Path) -> str | None:
-    header = files.read_header(folder / files.Key(loader=0, rank=0).name)
+    first = min(folder.glob("dl_position_*_rank0.bin"), default=None)
+    header = None if first is None else files.read_header(first)
     return header.checksum if header else None
 
 

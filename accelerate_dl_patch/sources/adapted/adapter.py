@@ -37,6 +37,8 @@ class LoaderAdapter:
     may_replay = False
     #: The loader's own methods that save or restore, if they have other names. They warn after a look-ahead.
     state_methods: tuple[str, ...] = ()
+    #: Whether a state may contain samples, as a shuffle buffer's does. If so, it is kept out of uploads to the Hub.
+    state_may_hold_samples = True
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader

@@ -25,6 +25,7 @@ _STATES_PER_CHECKPOINT = 10  # the most that we ask for in one `checkpoint_every
 class EnergonAdapter(LoaderAdapter):
     snapshot_every: int = 48  # A state is a round trip to every worker.
     continues = True
+    state_may_hold_samples = False  # Its buffers are saved as keys, by which the samples are read again.
     state_methods = (
         "save_state",
         "save_state_rank",

@@ -16,6 +16,7 @@ class MosaicAdapter(LoaderAdapter):
     snapshot_every = None
     elastic = True
     counts_epochs = True
+    state_may_hold_samples = False
 
     @classmethod
     def matches(cls, loader: Any) -> bool:

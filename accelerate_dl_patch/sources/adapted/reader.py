@@ -58,7 +58,8 @@ class AdaptedReader(Reader):
         self._has_other_order = was_redealt and not opening.seek
         remainder = saved.remainder if saved is not None and opening.seek else None
         self.cursor = _Cursor(goal, lambda: remainder)
-        lacks_state = not has_state or (adapter.may_replay and goal.anchor is None)
+        is_mere_count = adapter.may_replay or (opening.resume is not None and opening.resume.position.lacks_samples)
+        lacks_state = not has_state or (is_mere_count and goal.anchor is None)
         self.replays = goal.batches > 0 and not goal.is_end and lacks_state
         self.items = self._read(goal)
 

@@ -43,6 +43,7 @@ class AdaptedSource(Source):
             length=None,
             elastic=self._adapter.elastic,
             settings=self._settings,
+            state_may_hold_samples=self._adapter.state_may_hold_samples,
             label=type(getattr(loader, "dataset", loader)).__name__,
         )
         if self._own_part is None:

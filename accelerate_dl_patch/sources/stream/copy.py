@@ -4,6 +4,7 @@ A stream's `state_dict` may be costly, so it is taken only every few batches, as
 anchor and the number of samples since. A stream without state has no anchor, and its place is a count from the top.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -117,6 +118,10 @@ class StreamCopy:
         if inherited.ending is not None and walk_to_end:
             epoch, state, ran_out = inherited.ending
             with rng.Rerun(rng.capture()).active():
+                if state.anchor is None and ran_out:  # A copy without samples has to get there from the first epoch.
+                    for earlier in range(epoch):
+                        self._begin(earlier, None, WorkerState())
+                        deque(self._samples, maxlen=0)
                 self._begin(epoch, None, state)
                 # It may have grown since, and has to get to its end all the same.
                 for _ in islice(self._samples, None if ran_out else state.samples - state.anchored):

@@ -27,6 +27,7 @@ class Phase(Enum):
 
 class LitDataBase(LoaderAdapter):
     counts_epochs = True
+    state_may_hold_samples = False
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)

@@ -34,6 +34,7 @@ class WebDatasetAdapter(ResizableAdapter):
         self._has_own_state = declares_state(loader)  # as torchdata's loader has
         if not self._has_own_state:
             self.may_replay = True
+            self.state_may_hold_samples = False
             self.snapshot_every = 1  # The workers set the pace, and `state` is None in between.
             # Persistent workers that were cut off in mid-data have read ahead, and only reading on repeats that.
             self.retraces = getattr(torch_loader_of(loader), "persistent_workers", False)

@@ -12,7 +12,6 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from ....state import rng
@@ -138,7 +137,7 @@ def _states_in(reports: list[Report | None]) -> list[WorkerState] | None:
 def _seeding(loader: DataLoader, saved: LoaderState | None) -> bytes:
     """The generator state to seed workers from. The script's generator is moved on as `iter(loader)` would move it."""
     if saved is None or saved.seeding is None:
-        seeding = rng.generator_bytes(loader.generator or torch.default_generator)
+        seeding = rng.next_seed_source(loader.generator)
         rng.draw_seed(loader.generator)
         return seeding
     if loader.generator is not None and not loader.persistent_workers:

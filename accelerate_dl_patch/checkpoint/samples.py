@@ -1,0 +1,144 @@
+"""The part of a position that may be published, because it holds no training sample.
+
+A shuffle buffer holds samples, and so do the rows that will pad an epoch's last step. What the user's own `state_dict`
+holds cannot be known, so it counts as samples unless it is nothing but single numbers. A position without all that
+still leads to the same place, by reading the data again.
+"""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..state.attributes import Attributes
+from ..state.snapshot import Snapshot
+from .position import InEpoch, Padding, Position
+from .states import (
+    AdaptedCursor,
+    AdaptedHistory,
+    Ending,
+    IndexedCarryOver,
+    StreamCarryOver,
+    StreamCursor,
+    WorkerSnapshot,
+    WorkerState,
+)
+from .stored import freeze, thaw
+
+_NO_SAMPLES = (type(None), int, float, np.number, random.Random, np.random.Generator, torch.Generator)
+_DEEPEST = 8
+
+
+def _is_counters(value: Any, depth: int = 0) -> bool:
+    """A list of numbers may be tokens, and a string may be text."""
+    if isinstance(value, dict):
+        has_names = all(isinstance(key, str) and key.isidentifier() for key in value)
+        return has_names and depth < _DEEPEST and all(_is_counters(item, depth + 1) for item in value.values())
+    return isinstance(value, _NO_SAMPLES) or (isinstance(value, (list, tuple)) and not value)
+
+
+def _is_public(snapshot: Snapshot | None) -> bool:
+    return snapshot is None or (snapshot.is_whole and not snapshot.parts and _is_counters(snapshot.thaw()))
+
+
+def _is_public_anchor(anchor: Snapshot | None) -> bool:
+    if anchor is None:
+        return True
+    if not anchor.is_whole or anchor.parts:
+        return False
+    worker = thaw(anchor, WorkerSnapshot)
+    return _is_counters(worker.dataset) and _is_counters(worker.iterator)
+
+
+def without_samples(position: Position) -> Position:
+    """`position` itself if it holds none."""
+    if position.layout is not None and not position.layout.state_may_hold_samples:
+        in_epoch = position.in_epoch and _without_padding(position.in_epoch)
+        return position if in_epoch is position.in_epoch else replace(position, in_epoch=in_epoch)
+    remover = _Remover(position)
+    public = replace(position, carry_over=remover.carry_over(), in_epoch=remover.in_epoch())
+    if not remover.has_removed:
+        return position
+    return replace(public, lacks_samples=position.lacks_samples or remover.has_removed_the_place)
+
+
+def _without_padding(in_epoch: InEpoch) -> InEpoch:
+    has_rows = in_epoch.padding is not None and in_epoch.padding.head is not None
+    return replace(in_epoch, padding=Padding(None)) if has_rows else in_epoch
+
+
+class _Remover:
+    def __init__(self, position: Position) -> None:
+        self._position = position
+        self.has_removed = False
+        self.has_removed_the_place = False
+
+    def carry_over(self) -> Any:
+        carry_over = self._position.carry_over
+        if isinstance(carry_over, StreamCarryOver):
+            return replace(carry_over, workers=tuple(map(self._inheritance, carry_over.workers)))
+        if isinstance(carry_over, AdaptedHistory):
+            return self._history(carry_over, self._position.next_epoch)
+        if isinstance(carry_over, IndexedCarryOver) and not _is_public(carry_over.dataset):
+            self.has_removed = True
+            return replace(carry_over, dataset=None)
+        return carry_over
+
+    def in_epoch(self) -> InEpoch | None:
+        if self._position.in_epoch is None:
+            return None
+        in_epoch = _without_padding(self._position.in_epoch)
+        self.has_removed |= in_epoch is not self._position.in_epoch
+        cursor = in_epoch.cursor
+        if isinstance(cursor, StreamCursor):
+            return replace(in_epoch, cursor=self._stream_cursor(cursor))
+        if isinstance(in_epoch.start, AdaptedHistory):
+            in_epoch = replace(in_epoch, start=self._history(in_epoch.start, self._position.epoch))
+        if isinstance(cursor, AdaptedCursor) and not _is_public(cursor.place.anchor):
+            self.has_removed = self.has_removed_the_place = True
+            return replace(in_epoch, cursor=cursor.replayable())
+        return in_epoch
+
+    def _stream_cursor(self, cursor: StreamCursor) -> StreamCursor:
+        keeps_anchors = all(_is_public_anchor(state.anchor) for state in cursor.workers)
+        self.has_removed_the_place = not keeps_anchors
+        self.has_removed |= not keeps_anchors or any(state.head is not None for state in cursor.workers)
+        workers = []
+        for state in cursor.workers:
+            kept = state._replace(head=None) if keeps_anchors else WorkerState(state.samples)
+            workers.append(kept._replace(start=self._inheritance(state.start)))
+        return replace(cursor, workers=tuple(workers))
+
+    def _inheritance(self, snapshot: Snapshot | None) -> Snapshot | None:
+        """What one copy of a stream passes on from one epoch to the next."""
+        if snapshot is None:
+            return None
+        if not snapshot.is_whole:
+            self.has_removed = True
+            return None
+        worker = thaw(snapshot, WorkerSnapshot)
+        attributes = worker.attributes and _counters_among(worker.attributes)
+        ending = worker.ending
+        if ending is not None and not _is_public_anchor(ending.state.anchor):
+            ending = Ending(ending.epoch, WorkerState(ending.state.samples), ending.ran_out)
+        if attributes is worker.attributes and ending is worker.ending:
+            return snapshot
+        self.has_removed = True
+        return freeze(replace(worker, attributes=attributes, ending=ending))
+
+    def _history(self, history: AdaptedHistory, epochs: int) -> AdaptedHistory:
+        """In place of the library's state, the `epochs` that led to it are read again."""
+        if history.origin is not None and not _is_public(history.origin.anchor):
+            self.has_removed = True
+            history = replace(history, origin=history.origin._replace(anchored=0, anchor=None))
+        if _is_public(history.between):
+            return history
+        self.has_removed = True
+        return replace(history, between=None, passes=tuple((epoch, None) for epoch in range(epochs)))
+
+
+def _counters_among(attributes: Attributes) -> Attributes:
+    counters = {slot: value for slot, value in attributes.values.items() if _is_counters(value)}
+    return attributes if len(counters) == len(attributes.values) else replace(attributes, values=counters)

@@ -1,0 +1,220 @@
+"""What each rank tells the others about itself: how far it is, what it waits for, and a few notes.
+
+A rank that is blocked in a collective, or busy, cannot speak for itself. So a thread does. It publishes the rank's
+status whenever another rank is waiting for news, and answers requests. It never decides anything: how often it looks
+changes only how soon the others learn a fact.
+"""
+
+import multiprocessing.util
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch.distributed as dist
+
+from ..process import process_count
+from . import progress
+from .failure import Failure
+from .store import Keys, default_store, stand_in_store
+
+_MOST_NOTES = 16
+_WAITERS = "waiters"  # a counter of the ranks that want news
+_CLOSED = 2**40  # which rank 0 adds to that as it leaves
+
+
+class Waiting(NamedTuple):
+    """The call of the patch in which a rank's script stands."""
+
+    held: int  # meetings before it
+    subject: str
+    key: str
+    is_required: bool
+
+
+@dataclass(frozen=True)
+class Status:
+    counts: progress.Counts = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    waiting: Waiting | None = None
+    has_left: bool = False  # whether its process or its process group has ended
+
+
+Test = Callable[[Status], bool]
+
+
+class Desk(Protocol):
+    """Something whose note changes by itself, and that other ranks may ask for things. The thread calls it."""
+
+    def note(self) -> Any: ...
+
+    def expects_requests(self) -> bool: ...
+
+    def answer(self, request: Any) -> Any: ...
+
+
+class Board:
+    """One for each default process group of several ranks."""
+
+    def __init__(self, store: Any) -> None:
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.keys = Keys(store, self.rank, self.size)
+        self.waiting: Waiting | None = None
+        self.desks: dict[str, Desk] = {}
+        self.rendezvous: Any = None  # that of the script's thread, which ends with this board
+        self._notes: dict[str, Any] = {}
+        self._published: Status | None = None
+        self._requests_answered = 0
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self._group = dist.group.WORLD
+        self._interval = 0.05 + self.size / 500  # seconds, so that all ranks together look 500 times a second at most
+        self._has_left = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="accelerate_dl_patch board", daemon=True)
+        self._thread.start()
+        # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in a loader's workers.
+        self._at_exit = multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
+
+    # This rank
+
+    def announce(self, topic: str, value: Any) -> None:
+        """Leave a small note for the others. It waits for nobody, and replaces the topic's earlier one."""
+        notes = {name: note for name, note in self._notes.items() if name != topic} | {topic: value}
+        self._notes = dict(list(notes.items())[-_MOST_NOTES:])
+        self.publish()
+
+    def announced(self, topic: str) -> Any:
+        return self._notes.get(topic)
+
+    def publish(self) -> None:
+        if not self.keys.is_open or os.getpid() != self._process:
+            return
+        with self._lock, suppress(RuntimeError):  # The rank that holds the store may have finished.
+            status = self._status()
+            if status != self._published:
+                self.keys.put(f"status/{self.rank}", status)
+                self._published = status
+
+    def _status(self) -> Status:
+        if self._has_left.is_set():
+            return Status(notes=self._notes, has_left=True)
+        counts = progress.counts()  # first, so that no note is older than they are
+        notes = {topic: desk.note() for topic, desk in list(self.desks.items())}
+        return Status(counts, self._notes | notes, self.waiting)
+
+    def leave(self) -> None:
+        """The process or its process group is about to end."""
+        if self._has_left.is_set() or os.getpid() != self._process:
+            return
+        self._at_exit.cancel()
+        self._has_left.set()
+        self._thread.join(5)  # It may hang on a store whose machine has gone.
+        self.publish()
+        if self.rank != 0:
+            return
+        with suppress(RuntimeError):
+            self.keys.shake_hands()
+            self.keys.add(_WAITERS, _CLOSED)
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                time.sleep(
+                    2 * self._interval
+                )  # The store ends with this rank, and torch logs each later use at length.
+
+    # The other ranks
+
+    def status_of(self, rank: int) -> Status:
+        """The latest that it has published. That is kept up to date only during `wanting_news`."""
+        status = self.keys.get(f"status/{rank}") if self.keys.is_open else None
+        return status or Status()
+
+    @contextmanager
+    def wanting_news(self) -> Iterator[None]:
+        self.keys.add(_WAITERS, 1)
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):
+                self.keys.add(_WAITERS, -1)
+
+    def request(self, rank: int, topic: str, request: Any) -> str:
+        """Ask a desk of another rank. Returns the key under which its answer will be, for this rank to remove."""
+        number = self.keys.add(f"requests/{rank}", 1)
+        self.keys.put(f"request/{rank}/{number}", (topic, request))
+        return f"answer/{rank}/{number}"
+
+    # The thread
+
+    def _run(self) -> None:
+        # The store or the process group may end at any time. The script finds that out for itself.
+        with suppress(RuntimeError, ValueError):
+            pause = 0.001
+            while not self.keys.shake_hands():
+                if not self._look_around(pause):
+                    return
+                pause = min(2 * pause, self._interval)
+            self.publish()
+            while self._look_around(self._interval):
+                pass
+
+    def _look_around(self, pause: float) -> bool:
+        """False if there is no more to do."""
+        if self._has_left.wait(pause) or dist.group.WORLD is not self._group:
+            return False
+        if not self.keys.is_open:
+            return True
+        if any(desk.expects_requests() for desk in list(self.desks.values())):
+            self._answer_requests()
+        waiters = self.keys.count(_WAITERS) if self._status() != self._published else 0
+        if waiters:
+            self.publish()
+        return waiters < _CLOSED
+
+    def _answer_requests(self) -> None:
+        while asked := self.keys.get(key := f"request/{self.rank}/{self._requests_answered + 1}"):
+            self._requests_answered += 1
+            topic, request = asked
+            desk = self.desks.get(topic)
+            reply = f"answer/{self.rank}/{self._requests_answered}"
+            try:
+                self.keys.put(reply, (desk and desk.answer(request),))
+            except Exception as error:  # The answer cannot be pickled.
+                self.keys.put(reply, (Failure(error, self.rank),))
+            self.keys.remove(key)
+
+
+@dataclass
+class _Current:
+    group: Any = None
+    board: Board | None = None
+    has_tried_stand_in: bool = False
+
+
+_current = _Current()
+
+
+def current_board(all_are_here: bool = False) -> Board | None:
+    """None for a single process, and for a back end without a store until a call that `all_are_here` for."""
+    global _current
+    if process_count() == 1:
+        return None
+    if _current.group is not dist.group.WORLD:
+        close_board()
+        store = default_store()
+        _current = _Current(dist.group.WORLD, store and Board(store))
+    if _current.board is None and all_are_here and not _current.has_tried_stand_in:
+        _current.has_tried_stand_in = True
+        store = stand_in_store()
+        _current.board = store and Board(store)
+    return _current.board
+
+
+def close_board() -> None:
+    """Let go of the store too: a new process group on the same port would find the old one's keys."""
+    global _current
+    if _current.board is not None:
+        _current.board.leave()
+    _current = _Current()
