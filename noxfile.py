@@ -21,6 +21,7 @@ TOOLS = [
     "pytest-timeout==2.4.0",
     "tqdm",
     "packaging",
+    "aiohttp",  # for fsspec's own HTTP client
     "hypothesis==6.177.3; python_version > '3.10'",
     "hypothesis; python_version == '3.10'",
 ]
@@ -199,8 +200,10 @@ def accelerate_tests(session: nox.Session) -> None:
 
 @nox.session
 def stress(session: nox.Session) -> None:
-    """200 SIGKILLs of ranks and workers, each followed by a resume."""
-    Environment(session).run("-m", "tests.hosts.stress", *session.posargs)
+    """200 SIGKILLs of ranks and workers, each followed by a resume. Then restarts by torchrun on two hosts."""
+    environment = Environment(session)
+    environment.run("-m", "tests.hosts.stress", *session.posargs)
+    environment.run("-m", "tests.hosts.two_hosts", *session.posargs)
 
 
 @nox.session

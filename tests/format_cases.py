@@ -1,6 +1,6 @@
 """The runs whose checkpoints are kept in `fixtures/`, and how a new format's fixtures are written.
 
-python -m tests.format_cases tests/fixtures/format3 NAME...
+python -m tests.format_cases tests/fixtures/format4 NAME...
 """
 
 import json
@@ -77,6 +77,7 @@ def write(name, folder):
                 script.world, lambda: script.run(save=lambda saver, at: at == CUT and saver.save_state(folder))
             )
         rest = [[entry for entry in log if entry[0] > CUT] for log in logs]
+    (folder / ".cache" / "huggingface" / ".gitignore").unlink(missing_ok=True)
     (folder / "rest.json").write_text(json.dumps(rest) + "\n")
 
 

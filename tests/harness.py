@@ -6,6 +6,7 @@ import gc
 import inspect
 import logging
 import multiprocessing
+import os
 import random
 import warnings
 from collections.abc import Callable
@@ -86,6 +87,28 @@ def world_size():
     return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
 
+def in_step(loader):
+    """The loader's batches, with a collective after each, as in training."""
+    for batch in loader:
+        yield batch
+        accelerate.PartialState().wait_for_everyone()
+
+
+def on_own_node(root, swapped=False):
+    """Make this rank a machine of its own, and return its disk."""
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    return root / f"node{int(os.environ['RANK']) ^ swapped}"
+
+
+def count_no_collectives():
+    """As MPI and XLA do not."""
+
+    def refuse(group):
+        raise RuntimeError("This back end has no sequence numbers.")
+
+    torch.distributed.ProcessGroup._get_sequence_number_for_group = refuse
+
+
 def plain(batch):
     return [leaf.tolist() if hasattr(leaf, "tolist") else leaf for _, leaf in batches.leaves(batch)]
 
@@ -162,6 +185,8 @@ class Script:
                 loader.set_epoch(epoch)
             active = accelerator.skip_first_batches(loader, done) if done and self.style == "skip" else loader
             for step, batch in enumerate(active, 1 if self.style == "by hand" else done + 1):
+                if self.options.get("even_batches", True):
+                    accelerator.wait_for_everyone()  # as the gradients do
                 if step > done:
                     log.append(
                         ((epoch, step), self.describe(batch), accelerator.gradient_state.end_of_dataloader, draws())

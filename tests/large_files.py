@@ -91,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self):
         data = (self.server.folder / Path(self.path).name).read_bytes()
+        if self.server.ignores_ranges:
+            return self._answer_whole(data)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
         self.send_response(206 if wanted else 200)
@@ -99,6 +101,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body
+
+    def _answer_whole(self, data):
+        self.send_response(200)
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            data = gzip.compress(data)
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return data
 
     def log_message(self, *_):
         pass
@@ -111,7 +122,7 @@ class _RemoteFile(AbstractBufferedFile):
 
 
 class Served(AbstractFileSystem):
-    """Reads `served://host/name` over HTTP, in small blocks. fsspec's own client needs aiohttp, which is optional."""
+    """Reads `served://host/name` over HTTP, in small blocks."""
 
     protocol = "served"
     _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -128,12 +139,13 @@ class Served(AbstractFileSystem):
 
 
 @contextlib.contextmanager
-def serving(folder):
+def serving(folder, ignores_ranges=False):
     """A server on this machine. Its `sent` counts the bytes that it has served."""
     fsspec.register_implementation("served", Served, clobber=True)
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.folder = folder
         server.sent = 0
+        server.ignores_ranges = ignores_ranges
         server.address = f"127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()

@@ -291,7 +291,7 @@ def test_the_data_is_copied_neither_into_memory_nor_into_the_checkpoint(tmp_path
         return tracemalloc.get_traced_memory()[1]
 
     assert alone(run) < 15e6
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1e6
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1e6
 
 
 def test_a_large_shuffle_buffer_is_saved_without_a_copy(tmp_path):
@@ -311,7 +311,7 @@ def test_a_large_shuffle_buffer_is_saved_without_a_copy(tmp_path):
     script, peaks = Script(loader, epochs=1, describe=lambda batch: batch["id"].tolist()), []
     whole, (peak,) = alone(lambda: (script.run(save=save), peaks))
     assert peak < 22e6
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 22e6
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 22e6
     assert alone(script.run, tmp_path, (0, 5)) == whole[5:]
 
 
@@ -334,5 +334,5 @@ def test_a_resumed_shuffle_buffer_lets_go_of_what_it_has_given_out(tmp_path):
                 return tracemalloc.get_traced_memory()[0]
 
     fresh = alone(held_after, 350, False)
-    position = sum(path.stat().st_size for path in tmp_path.iterdir())  # The pass keeps the one that it began with.
+    position = sum(path.stat().st_size for path in tmp_path.rglob("*"))  # The pass keeps the one that it began with.
     assert alone(held_after, 300, True) < fresh + 1.5 * position

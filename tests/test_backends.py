@@ -353,7 +353,7 @@ def test_a_back_end_that_no_longer_fits_is_left_alone_with_a_warning():
         del dcp.state_dict_loader._load_state_dict
         with messages() as heard:
             error = outcome(apply)
-        return error, heard, [name for name in status().patched if name.startswith("torch.")]
+        return error, heard, [name for name in status().patched if name.startswith("torch.distributed.checkpoint")]
 
     error, (warning,), patched = alone(run, patched=False)
     assert (error, patched) == ("no error", [])

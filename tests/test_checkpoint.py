@@ -11,6 +11,7 @@ import shutil
 import signal
 import tracemalloc
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,7 @@ from .harness import (
     make_accelerator,
     messages,
     needs_accelerate,
+    on_own_node,
     on_ranks,
     outcome,
     rank,
@@ -310,6 +312,146 @@ def test_the_latest_checkpoint_may_be_stocks_under_any_name(tmp_path):
     alone(save, patched=False)
     (tmp_path / "samples_11").mkdir()
     assert alone(latest_checkpoint, tmp_path) == str(tmp_path / "iter_10")
+
+
+def saved_under(folder, *names):
+    accelerator = make_accelerator()
+    accelerator.prepare(DataLoader(range(8)))
+    for name in names:
+        accelerator.save_state(folder / name)
+
+
+@pytest.mark.parametrize(
+    ("names", "patched"),
+    [
+        (["epoch_9_step_900", "epoch_11_step_1100"], True),
+        (["epoch_9_step_900", "epoch_11_step_1100"], False),
+        (["loss_0.9_step_9", "loss_0.2_step_10"], True),
+        (["step_900", "epoch_2"], True),
+    ],
+)
+def test_the_latest_checkpoint_does_not_depend_on_the_order_of_a_download(names, patched, tmp_path):
+    alone(saved_under, tmp_path, *names, patched=patched)
+    for age, name in enumerate(names):
+        os.utime(tmp_path / name, (2e9 - age,) * 2)
+    assert alone(latest_checkpoint, tmp_path) == str(tmp_path / names[-1])
+
+
+def test_finding_the_latest_checkpoint_lists_each_folder_once(tmp_path):
+    def run():
+        listed, listdir = [], os.listdir
+        os.listdir = lambda path: (listed.append(path), listdir(path))[1]
+        return latest_checkpoint(tmp_path), len(listed)
+
+    alone(saved_under, tmp_path, *(f"epoch_{step}_step_{step}" for step in range(40)))
+    found, listings = alone(run)
+    assert found.endswith("epoch_39_step_39")
+    assert listings < 50
+
+
+@pytest.mark.parametrize("fault", ["unreadable", "deep record", "deep trainer state", "wrong types"])
+def test_a_folder_that_cannot_be_read_is_passed_over(fault, tmp_path):
+    def run():
+        listdir = os.listdir
+
+        def as_another_user(path):
+            if Path(path).name in ("step-2", "theirs-7"):
+                raise PermissionError(13, "Permission denied")
+            return listdir(path)
+
+        if fault == "unreadable":
+            os.listdir = as_another_user
+        return warnings_in(latest_checkpoint, tmp_path)
+
+    alone(saved_under, tmp_path, "step-1", "step-2")
+    (tmp_path / "theirs-7").mkdir()
+    record = tmp_path / "step-2" / "dl_complete_rank0.json"
+    if fault == "deep record":
+        record.write_text("[" * 200_000)
+    elif fault == "deep trainer state":
+        (tmp_path / "step-2" / "rng_state.pth").touch()
+        (tmp_path / "step-2" / "trainer_state.json").write_text("[" * 200_000)
+    elif fault == "wrong types":
+        rewrite(record, lambda text: text.replace(b'"processes": 1', b'"processes": 1e99'))
+    found, (warning,) = alone(run)
+    assert found == str(tmp_path / "step-1")
+    assert "step-2 was never finished or cannot be read" in warning
+
+
+@pytest.mark.parametrize("steps", [(7, 3), (10, 3), (20, 10)], ids=["mid-epoch", "an epoch's end", "two ends"])
+@pytest.mark.parametrize("own_disks", [False, True])
+@loads_without_a_random_state
+def test_files_of_two_runs_do_not_load_as_one_save(steps, own_disks, tmp_path):
+    def start():
+        accelerator = make_accelerator(stateful=True)
+        return accelerator, accelerator.prepare(DataLoader(range(20)))
+
+    def save(count):
+        folder = on_own_node(tmp_path / str(count)) if own_disks else tmp_path / str(count)
+        accelerator, loader = start()
+        for _ in islice((batch for _ in range(2) for batch in loader), count):
+            accelerator.backward(torch.ones((), requires_grad=True))
+        accelerator.save_state(folder)
+
+    def load():
+        folder = on_own_node(old) if own_disks else old
+        accelerator, loader = start()
+        error = outcome(accelerator.load_state, folder)
+        return error if own_disks else (loader.iteration, len(list(loader)))
+
+    new, old = (tmp_path / str(count) for count in steps)
+    for count in steps:
+        on_ranks(2, save, count)
+    for path in new.rglob("*rank0*"):  # The job died as it overwrote the other run's folder.
+        shutil.copy(path, old / path.relative_to(new))
+    results = on_ranks(2, load)
+    if own_disks:
+        assert all("mixes files from different saves" in error for error in results)
+    else:
+        assert results == [(steps[0] // 10, 10 - steps[0] % 10)] * 2
+
+
+@loads_without_a_random_state
+def test_loaders_that_the_script_has_let_go_of_are_not_saved(tmp_path):
+    def run(resume):
+        accelerator = make_accelerator(stateful=True)
+        torch.manual_seed(0)
+        kept = [accelerator.prepare(DataLoader(range(10 + size), shuffle=True)) for size in range(6)]
+        training = accelerator.skip_first_batches(accelerator.prepare(DataLoader(range(40))), 0)
+        if resume:
+            accelerator.load_state(tmp_path / "30")
+            return [loader.iteration for loader in kept], training.state_dict()["step"]
+        list(kept[0])
+        for step, _ in enumerate(islice(training, 30), 1):
+            accelerator.backward(torch.ones((), requires_grad=True))
+            list(accelerator.prepare(DataLoader(range(4))))
+            accelerator.save_state(tmp_path / str(step))
+        return [loader is each for loader, each in zip(kept, accelerator._dataloaders, strict=False)]
+
+    assert alone(run, False) == [True] * 6
+    assert [len(list((tmp_path / step).glob("dl_position*"))) for step in ("2", "30")] == [8, 8]
+    assert alone(run, True) == ([1, 0, 0, 0, 0, 0], 30)
+
+
+@loads_without_a_random_state
+def test_the_loader_that_was_trained_on_last_is_saved_although_the_script_has_let_go_of_it(tmp_path):
+    def round_of(accelerator, number):
+        for _ in islice(accelerator.prepare(DataLoader(range(100 * number, 100 * number + 9))), 3):
+            accelerator.backward(torch.ones((), requires_grad=True))
+        list(accelerator.prepare(DataLoader(range(4))))
+
+    def run(resume):
+        accelerator = make_accelerator(stateful=True)
+        if resume:
+            accelerator.load_state(tmp_path)
+            return [batch.item() for batch in accelerator.prepare(DataLoader(range(900, 909)))]
+        for number in range(10):
+            round_of(accelerator, number)
+        accelerator.save_state(tmp_path)
+        return [path.name for path in tmp_path.glob("dl_position*")]
+
+    assert alone(run, False) == ["dl_position_18_rank0.bin"]
+    assert alone(run, True) == list(range(903, 909))
 
 
 @loads_without_a_random_state

@@ -16,7 +16,17 @@ import accelerate_dl_patch
 from accelerate_dl_patch import already_sharded, latest_checkpoint
 
 from .data import Augmented, StatefulStream, Stream
-from .harness import Script, alone, loads_without_a_random_state, make_accelerator, on_ranks, outcome, rank, warnings_in
+from .harness import (
+    Script,
+    alone,
+    loads_without_a_random_state,
+    make_accelerator,
+    on_own_node,
+    on_ranks,
+    outcome,
+    rank,
+    warnings_in,
+)
 from .loaders import ALL
 
 pytestmark = pytest.mark.matrix
@@ -58,7 +68,7 @@ def test_the_main_process_alone_may_save(loader, dispatch, style, tmp_path):
 def test_ranks_with_their_own_seeds_keep_their_samples_and_do_not_share_their_draws(tmp_path):
     script = Script(ALL["drop last"], 2, seed_by_rank=True)
     whole = on_ranks(2, lambda: script.run(save=saving(lambda: tmp_path, [0])))
-    (first, (warning,)), (second, _) = on_ranks(2, warnings_in, script.run, tmp_path, CUT)
+    (first, _), (second, (warning,)) = on_ranks(2, warnings_in, script.run, tmp_path, CUT)
     assert rests([first, second], 3) == rests(whole, 3)
     assert first[0][3] != second[0][3]
     assert "save on all ranks" in warning
@@ -72,11 +82,6 @@ def test_a_split_stream_without_its_file_is_replayed_with_one_warning(loader, tm
     results = on_ranks(2, warnings_in, script.run, tmp_path, (0, 3))
     assert [[entry[:3] for entry in log] for log, _ in results] == [[entry[:3] for entry in log[3:]] for log in whole]
     assert ["read again up to step 3" in warning for warning in results[1][1]] == [True]
-
-
-def on_own_node(root, swapped=False):
-    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    return root / f"node{int(os.environ['RANK']) ^ swapped}"
 
 
 @pytest.mark.parametrize("swapped", [False, True])

@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 import torch
-from accelerate_dl_patch.ranks.channel import Channel
 from torch.utils.data import DataLoader
 
 from accelerate_dl_patch import already_sharded, batches
+from accelerate_dl_patch.ranks.group import Group
 
 from .data import Augmented, StatefulStream, Stream, noisy_collate
 from .harness import Script, alone, check_every_cut, make_accelerator, on_ranks, plain, rank
@@ -58,6 +58,19 @@ def test_batches_are_pinned(dataset, workers):
     assert alone(run) == [True, True]
 
 
+@pytest.mark.parametrize("name", ["indexed", "stream"])
+def test_resume_with_the_gpu_as_the_default_device(name, tmp_path):
+    def loader():
+        torch.cuda.init()
+        torch.set_default_device("cuda")
+        generator = torch.Generator("cuda").manual_seed(1)
+        if name == "stream":
+            return DataLoader(StatefulStream(20), 3, generator=generator)
+        return DataLoader(range(20), 3, shuffle=True, generator=generator)
+
+    check_every_cut(Script(loader, options=ON_GPU, describe=with_cuda_draw), tmp_path)
+
+
 @dataclasses.dataclass
 class Sample:
     ids: torch.Tensor
@@ -85,7 +98,7 @@ def test_nccl_on_one_rank(tmp_path):
             if step == 1:
                 accelerator.save_state(tmp_path)
         accelerator.load_state(tmp_path)
-        return seen, [batch.tolist() for batch in loader], Channel.meet("test").exchange("text")
+        return seen, [batch.tolist() for batch in loader], Group.of_all("test").gather("text")
 
     assert alone(run) == (list(range(9)), [[4, 5], [6, 7], [8]], ["text"])
 

@@ -25,6 +25,7 @@ from .harness import (
     accelerate_has,
     alone,
     check_every_cut,
+    in_step,
     make_accelerator,
     messages,
     needs_accelerate,
@@ -263,7 +264,7 @@ def test_drop_last_stops_at_the_last_full_step_and_says_what_is_left(world):
     def run():
         loader = make_accelerator().prepare(already_sharded(DataLoader(lopsided(), 1, drop_last=True)))
         with messages() as heard:
-            return [(batch.item(), loader.end_of_dataloader) for batch in loader], heard
+            return [(batch.item(), loader.end_of_dataloader) for batch in in_step(loader)], heard
 
     results = on_ranks(world, run)
     assert len({sample for steps, _ in results for sample, _ in steps}) == 41 - 41 % world
@@ -436,7 +437,7 @@ def test_ranks_of_a_model_parallel_group_get_the_same_batch(world, model_paralle
         prepare = partial(prepare_data_loader, device=device, put_on_device=True, torch_device_mesh=mesh)
         own = Stream(*[(24, 0), (0, 0)][rank() // model_parallel])
         loaders = [DataLoader(Stream(24), 2), DataLoader(Numbers(24), 2), already_sharded(DataLoader(own, 2))]
-        return [[batch.tolist() for batch in prepare(loader)] for loader in loaders]
+        return [[batch.tolist() for batch in in_step(prepare(loader))] for loader in loaders]
 
     results = on_ranks(world, run)
     assert results == [result for result in results[::model_parallel] for _ in range(model_parallel)]

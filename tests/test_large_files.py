@@ -206,6 +206,21 @@ def test_a_larger_file_costs_no_more(suffix, tmp_path):
     assert large < 1.1 * small
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "arrow"])
+def test_a_server_that_ignores_ranges_and_compresses_its_reply(suffix, tmp_path):
+    """fsspec takes the short reply for the range that it has asked for, and caches it there."""
+
+    def run():
+        with files.serving(tmp_path, ignores_ranges=True) as server, messages() as heard:
+            stock = files.stream([f"http://{server.address}/{path.name}"], tmp_path, chunksize=20_000)
+            state = state_after(mended(stock), 100)
+            assert " at " in repr(state), "The state has no bookmark to seek to."
+            return list(mended(stock, state)) == list(stock)[100:], heard
+
+    (path,) = files.write(tmp_path, suffix, 400, width=400)
+    assert alone(run) == (True, [])
+
+
 def longer(path, suffix):
     files.FORMATS[suffix][1](path, files.rows(70, first=1000), 5)
 

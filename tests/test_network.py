@@ -1,19 +1,31 @@
-"""Ranks that do not all come, and networks on which gloo does not work."""
+"""The store and the transport: back ends without one, networks on which gloo does not work, and ranks out of step."""
 
 import os
+import threading
 import time
 from itertools import islice
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch.utils.data import DataLoader
 
 import accelerate_dl_patch
 from accelerate_dl_patch import already_sharded
 
 from .data import Stream
-from .harness import Script, make_accelerator, on_ranks, outcome, rank
+from .harness import (
+    Script,
+    count_no_collectives,
+    in_step,
+    loads_without_a_random_state,
+    make_accelerator,
+    on_own_node,
+    on_ranks,
+    outcome,
+    rank,
+)
 from .loaders import ALL
 
 pytestmark = pytest.mark.matrix
@@ -63,6 +75,121 @@ def test_a_restart_finds_nothing_of_the_attempt_before_in_the_store(tmp_path):
     assert on_ranks(2, attempt, 1, False) == on_ranks(2, attempt, 2, False) == ["no error"] * 2
 
 
+def start_without_a_store():
+    """Under MPI, torch registers a store whose every method raises, and counts no collectives."""
+    dist.init_process_group("gloo")
+    groups = dist.distributed_c10d._world.pg_map
+    groups[dist.group.WORLD] = groups[dist.group.WORLD][0], dist.PrefixStore("0/", dist.Store())
+    count_no_collectives()
+    return make_accelerator(stateful=True)
+
+
+@pytest.mark.parametrize("loader", [lambda: DataLoader(Stream(12)), lambda: unequal_shards()], ids=["sent", "split"])
+@loads_without_a_random_state
+def test_a_back_end_without_a_store_gets_a_stand_in(loader, tmp_path):
+    def run():
+        folder = on_own_node(tmp_path)
+        accelerator = start_without_a_store()
+        prepared = accelerator.prepare(loader())
+        seen = train(accelerator, prepared)
+        accelerator.save_state(folder / "step-6")
+        accelerator.load_state(accelerate_dl_patch.latest_checkpoint(folder))
+        return seen, prepared.iteration
+
+    assert on_ranks(2, run, timeout=40) == [(list(range(12)), 1)] * 2
+
+
+class FailsAtLength(Stream):
+    def __iter__(self):
+        yield from range(3)
+        if rank() == 1:
+            (b"x" * 9_000_000 + b"\xff").decode()  # The error holds all of that.
+        yield from range(3)
+
+
+def test_an_error_that_is_larger_than_the_store_takes_at_once_reaches_all_ranks():
+    def run():
+        loader = make_accelerator().prepare(already_sharded(DataLoader(FailsAtLength(0))))
+        return outcome(list, in_step(loader))
+
+    assert all(error.startswith("UnicodeDecodeError") for error in on_ranks(2, run))
+
+
+@loads_without_a_random_state
+def test_epochs_and_lone_calls_leave_no_keys_in_the_store(tmp_path):
+    def run():
+        folder = on_own_node(tmp_path)
+        accelerator = make_accelerator()
+        empty_on_one = already_sharded(DataLoader(Stream(3 * rank())))
+        loaders = accelerator.prepare(DataLoader(range(4), shuffle=True), DataLoader(Stream(4)), empty_on_one)
+        counts = []
+        for _ in range(8):
+            for loader in loaders:
+                train(accelerator, loader)
+            accelerator.save_state(folder / "step-1")
+            accelerator.load_state(folder / "step-1")
+            if rank() == 1:
+                accelerate_dl_patch.latest_checkpoint(folder)
+            accelerator.wait_for_everyone()
+            counts.append(dist.distributed_c10d._get_default_store().num_keys())
+            accelerator.wait_for_everyone()
+        return counts
+
+    counts, _ = on_ranks(2, run)
+    assert counts[-1] - counts[2] < 3  # A key may be on its way out as they are counted.
+
+
+@pytest.mark.parametrize("has_gloo", [True, False])
+@loads_without_a_random_state
+def test_finding_and_loading_a_checkpoint_runs_no_collective_of_the_script(has_gloo, tmp_path):
+    """Under NCCL each would need a GPU, and buffers on it for all ranks' data."""
+    script = Script(ALL["stateful iterator"], 2, options={"dispatch_batches": False}, epochs=1)
+
+    def save():
+        return script.run(save=lambda saver, cut: cut == (0, 2) and saver.save_state(on_own_node(tmp_path) / "s2"))
+
+    def load():
+        folder = on_own_node(tmp_path, swapped=True)
+        accelerator, loader = script.start()
+        if not has_gloo:
+            break_gloo()
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        accelerator.load_state(accelerate_dl_patch.latest_checkpoint(folder))
+        return dist.group.WORLD._get_sequence_number_for_group() - before, [[batch.tolist()] for batch in loader]
+
+    logs = on_ranks(2, save)
+    assert on_ranks(2, load) == [(0, [entry[1] for entry in log[2:]]) for log in logs]
+
+
+@pytest.mark.parametrize("has_gloo", [True, False])
+def test_gather_for_metrics_reads_nothing_from_the_device(has_gloo):
+    def run():
+        accelerator = make_accelerator()
+        if not has_gloo:
+            break_gloo()
+            return accelerator.gather_for_metrics(torch.ones(1 + rank())).shape
+        accelerator.gather = lambda tensor: torch.cat([tensor, tensor])
+        return accelerator.gather_for_metrics(torch.ones(1 + rank(), device="meta")).shape  # It has no values.
+
+    assert on_ranks(2, run) == [(3,), (3,)]
+
+
+def test_the_process_group_can_be_made_again_on_the_same_port():
+    def run():
+        seen = []
+        for _ in range(2):
+            accelerator = make_accelerator()
+            seen.append(train(accelerator, accelerator.prepare(unequal_shards())))
+            accelerator.wait_for_everyone()
+            dist.destroy_process_group()
+            for state in (AcceleratorState, GradientState, PartialState):
+                state._reset_state()
+            time.sleep(0.5 * rank())  # As on stock, rank 1 must not reach the old server.
+        return seen, [thread.name for thread in threading.enumerate() if "accelerate_dl_patch" in thread.name]
+
+    assert on_ranks(2, run, timeout=40) == [([list(range(12))] * 2, [])] * 2
+
+
 def unequal_shards():
     return already_sharded(DataLoader(Stream(*[(9, 0), (12, 9)][rank()])))
 
@@ -94,10 +221,8 @@ def test_a_rank_that_is_late_joins_the_others():
         accelerator = make_accelerator()
         loader = accelerator.prepare(unequal_shards())
         accelerator.wait_for_everyone()
-        accelerate_dl_patch.apply(timeout=1.5)
         time.sleep(1.3 * rank())
-        accelerate_dl_patch.apply(timeout=30 if rank() else 1.5)
-        return train(accelerator, loader, lambda: accelerate_dl_patch.apply(timeout=30))
+        return train(accelerator, loader)
 
     assert on_ranks(2, run, timeout=40) == [list(range(12))] * 2
 

@@ -1,6 +1,7 @@
 """The shortcuts in capturing the global generators miss no change."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,3 +72,30 @@ def test_another_bit_generator_is_captured_too():
         return np.random.randn(3).tolist() == drawn
 
     assert alone(run)
+
+
+def test_workers_are_seeded_on_the_default_device():
+    """With a stand-in for a GPU's generators, whose states have 16 bytes."""
+    on_cpu = torch.Generator
+
+    class OnDevice:
+        def __init__(self, device):
+            self.device = device
+
+        def set_state(self, state):
+            self.state = bytes(state.tolist())
+
+        def manual_seed(self, seed):
+            self.state = seed
+            return self
+
+    def run():
+        saved_on_cpu = rng.next_seed_source(None)
+        gpu = torch.device("cuda", 1)
+        torch.get_default_device = lambda: gpu
+        torch.get_device_module = lambda _: SimpleNamespace(get_rng_state=lambda _: torch.arange(16, dtype=torch.uint8))
+        torch.Generator = lambda device="cpu": on_cpu() if str(device) == "cpu" else OnDevice(device)
+        seeder, moved = rng.worker_seeder(rng.next_seed_source(None)), rng.worker_seeder(saved_on_cpu)
+        return (seeder.device, seeder.state), moved.device, rng.generator_at(saved_on_cpu).device.type
+
+    assert alone(run) == ((torch.device("cuda", 1), bytes(range(16))), torch.device("cuda", 1), "cpu")

@@ -140,12 +140,13 @@ def _from_pairs(pairs: list[Any]) -> dict[Any, Any]:
 
 def _unpack_deque(packed: tuple[Any, ...]) -> deque[Any]:
     items, most = packed
-    return deque(_checked(items, list), most)
+    return deque(checked(items, list), most)
 
 
-def _checked(value: Any, kind: type) -> Any:
+def checked(value: Any, kind: type | tuple[type, ...]) -> Any:
+    """For a value from a file, before anything walks over it."""
     if not isinstance(value, kind):
-        raise TypeError(f"expected a {kind.__name__}, and found a {type(value).__name__}")
+        raise TypeError(f"a {type(value).__name__} is out of place")
     return value
 
 
@@ -178,7 +179,7 @@ _CODECS: dict[str | None, _Codec] = {
     "defaultdict": _Codec(
         _is_default_dict,
         lambda value: (getattr(value.default_factory, "__name__", None), dict(value)),
-        lambda packed: defaultdict(_FACTORIES[packed[0]], _checked(packed[1], dict)),
+        lambda packed: defaultdict(_FACTORIES[packed[0]], checked(packed[1], dict)),
     ),
     "set": _Codec(_exactly(set), list, set, list),
     "frozenset": _Codec(_exactly(frozenset), list, frozenset, list),
@@ -298,7 +299,7 @@ def decode(value: Any) -> Any:
     if value[TAG] == "ints":
         return array("i", value["value"]).tolist()
     codec = _CODECS[value[TAG]]
-    return codec.unpack(_checked(decode(value["value"]), codec.packs_into))
+    return codec.unpack(checked(decode(value["value"]), codec.packs_into))
 
 
 def _with_blobs(encoded: Any) -> Any:

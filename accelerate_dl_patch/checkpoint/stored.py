@@ -15,7 +15,7 @@ from ..errors import CheckpointError
 from ..messages import warn_once
 from ..state.snapshot import Snapshot
 from . import states
-from .encoding import decode, encode
+from .encoding import checked, decode, encode
 from .layout import INDEXED, STREAM, Layout
 from .position import Position
 
@@ -170,8 +170,13 @@ def _reader(hint: Any, source_kind: str | None) -> Convert:
         return lambda value: None if value is None else read_chosen(value)
     if typing.get_origin(hint) is tuple:
         read_entry = _reader(typing.get_args(hint)[0], source_kind)
-        return lambda entries: tuple(map(read_entry, entries))
+        return lambda entries: tuple(map(read_entry, checked(entries, (tuple, list))))
     fields = [(name, key, _reader(inner, source_kind)) for name, key, inner in _fields(hint)]
     if _is_named_tuple(hint):
         return lambda entries: hint(*(read(entry) for (_, _, read), entry in zip(fields, entries, strict=False)))
-    return lambda stored: hint(**{name: read(stored[key]) for name, key, read in fields if key in stored})
+
+    def read_dataclass(stored: Any) -> Any:
+        checked(stored, Mapping)
+        return hint(**{name: read(stored[key]) for name, key, read in fields if key in stored})
+
+    return read_dataclass

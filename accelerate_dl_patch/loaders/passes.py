@@ -98,7 +98,7 @@ class Pass:
         if plan.advance:
             self.feed.skip(plan.advance, self._source.seeks)
         elif saved and plan.resume and plan.seek and plan.resume.exact:
-            self.feed.lookahead.fill(saved.ahead)
+            self.feed.lookahead.fill(max(saved.ahead, 1))
             self._compare_next_batch(saved.next_batch)
         elif plan.seek:
             self.feed.lookahead.fill(1)

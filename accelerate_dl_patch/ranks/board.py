@@ -29,10 +29,11 @@ _CLOSED = 2**40  # which rank 0 adds to that as it leaves
 class Waiting(NamedTuple):
     """The call of the patch in which a rank's script stands."""
 
+    number: int  # among this rank's waits
     held: int  # meetings before it
-    subject: str
-    key: str
+    key: str  # of the meeting; empty if the rank only waits for news
     is_required: bool
+    blocked_by: int | None = None  # a wait of rank 0 that this rank has seen, and that does not end its own
 
 
 @dataclass(frozen=True)

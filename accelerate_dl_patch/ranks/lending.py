@@ -25,6 +25,7 @@ class PassNote(NamedTuple):
     held: int = 0  # the meetings so far, by which a note that is out of date shows
     steps: int = 0  # that it has handed out
     covered: int | None = None  # the steps that its own batches were enough for, once it has run out
+    is_over: bool = False  # whether the last of those has ended the epoch
     is_committed: bool = False  # whether it will not go on from here without trying to meet the others
 
 
@@ -83,7 +84,6 @@ class Lender:
         """Asking again gives the same batch, so a peek on the other rank costs nothing."""
         with self.lock:
             for claim in claims:
-                if claim not in self.lent:
-                    self._lookahead.fill(1)
-                    if self._lookahead.items:
-                        self.lent[claim] = self._lookahead.take()
+                if claim not in self.lent and self._lookahead.items:
+                    self.lent[claim] = self._lookahead.take()
+                    self._lookahead.fill(1)  # A position always has a read ahead of it.

@@ -36,7 +36,7 @@ def note_load(name: str, has_worked: bool) -> None:
         return
     _latest = _Outcome(name, progress.moment(), name if has_worked else _latest.loaded)
     _has_failed = _has_failed or not has_worked
-    _has_gone_past = rendezvous.has_gone_past(_TOPIC)
+    _has_gone_past = rendezvous.has_gone_past()
     rendezvous.board.announce(_TOPIC, _latest)
 
 
@@ -79,7 +79,7 @@ def draws_of(rank: int, name: str, own: list[str], is_wanted: bool) -> list[str]
         rendezvous.board.announce(topic, own)
     if not is_wanted:
         return None
-    has_gone_past = rendezvous.has_gone_past(_TOPIC)
+    has_gone_past = rendezvous.has_gone_past()
     call = Call(_TOPIC, LOAD_THE_CHECKPOINT)
     ((_, status),) = rendezvous.statuses([rank], lambda status: topic in status.notes or has_gone_past(status), call)
     return status.notes.get(topic)

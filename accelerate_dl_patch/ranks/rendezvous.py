@@ -69,7 +69,7 @@ class Rendezvous:
         self.held = 0  # meetings that all ranks came to, and so the same number on each
         self.transport: Any = None  # between these threads, once `transport.py` has made it
         self._keys = board.keys
-        self._abandoned = ""  # the key of the latest meeting that did not take place
+        self._waits = 0
 
     def require(self, purpose: str, value: Any = None, combine: Combine = list) -> Any:
         """A meeting that all ranks have to come to."""
@@ -95,7 +95,7 @@ class Rendezvous:
         signs = [] if is_elsewhere is None else [is_elsewhere]
         if not self.thread:
             call = call._replace(detail=f"{call.detail}/{progress.moment()}")
-            signs.append(self.has_gone_past(call.subject))
+            signs.append(self.has_gone_past())
 
         def is_not_coming(status: Status) -> bool:
             return status.has_left or any(sign(status) for sign in signs)
@@ -105,7 +105,7 @@ class Rendezvous:
         except _StoreLostError:
             return None
 
-    def has_gone_past(self, subject: str = "") -> Test:
+    def has_gone_past(self) -> Test:
         """Tells whether a rank will not come to where the script stands now."""
         counts = progress.counts()
         held = self.held
@@ -114,12 +114,11 @@ class Rendezvous:
             if status.has_left or progress.is_ahead(status.counts, counts):
                 return True
             other = status.waiting
-            if other is None or other.held != held or progress.is_ahead(counts, status.counts):
+            if other is None or other.held != held:
                 return False
-            if other.is_required:
-                return True
-            # Two ranks wait in different calls. It is the main process that scripts give extra work to.
-            return self.rank == 0 and other.subject != subject and other.key != self._abandoned
+            # If two ranks wait for each other in different calls, rank 0 gives way: scripts give it the extra work.
+            own = self.board.waiting
+            return other.is_required or (self.rank == 0 and own is not None and other.blocked_by == own.number)
 
         return test
 
@@ -134,6 +133,8 @@ class Rendezvous:
                         if is_settled(status) or status.has_left:
                             pending.remove(rank)
                             yield rank, status
+                        elif rank == 0:
+                            self._note_blocked_by(status)
                     if not pending:
                         return
         except _StoreLostError:
@@ -174,8 +175,11 @@ class Rendezvous:
                     return True
                 first = poll * _WATCHED_PER_POLL
                 watched = {others[place % len(others)] for place in range(first, first + _WATCHED_PER_POLL)}
-                if any(is_not_coming(self.board.status_of(rank)) for rank in watched):
+                statuses = {rank: self.board.status_of(rank) for rank in watched | ({0} - {self.rank})}
+                if any(map(is_not_coming, statuses.values())):
                     break
+                if 0 in statuses:
+                    self._note_blocked_by(statuses[0])
         except BaseException:
             self._withdraw(key)
             raise
@@ -196,7 +200,6 @@ class Rendezvous:
         if count <= 0:
             self._keys.delete(key)
         self._keys.remove(f"{key}/{self.rank}")
-        self._abandoned = key
         return True
 
     def _conclude(self, key: str, call: Call, combine: Combine) -> Any:
@@ -223,7 +226,8 @@ class Rendezvous:
     @contextmanager
     def _waiting_in(self, call: Call, key: str, is_required: bool) -> Iterator[None]:
         if not self.thread:
-            self.board.waiting = Waiting(self.held, call.subject, key, is_required)
+            self._waits += 1
+            self.board.waiting = Waiting(self._waits, self.held, key, is_required)
         try:
             for _ in self._polls(call, lambda: [0]):
                 if self._keys.is_open:
@@ -234,6 +238,15 @@ class Rendezvous:
         finally:
             if not self.thread:
                 self.board.waiting = None
+
+    def _note_blocked_by(self, rank_zero: Status) -> None:
+        own = self.board.waiting
+        other = rank_zero.waiting
+        if self.thread or own is None or other is None:
+            return
+        is_same_meeting = own.key != "" and own.key == other.key
+        if not is_same_meeting:
+            self.board.waiting = own._replace(blocked_by=other.number)
 
     def _polls(self, call: Call, absent: Callable[[], list[int]]) -> Iterator[int]:
         """Counts without end, with growing pauses. Raises after the timeout."""

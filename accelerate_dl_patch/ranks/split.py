@@ -6,6 +6,9 @@ the pass, the ranks meet before the next step, and `balance.py` takes over.
 
 Two things make a rank look for the others earlier. It may know that they are needed from the start, as after a
 checkpoint at which one had run out. Or it may be down to its last batch, and cannot tell whether the epoch is.
+
+A thread that prefetches always meets the others from the start. How far it has read by the time that the script trains
+is a matter of timing, and must not decide which rank gets which batch.
 """
 
 from collections.abc import Iterator
@@ -75,7 +78,8 @@ class SplitFeed(Feed):
         left_over = seat.unconfirmed
         seat.unconfirmed = None
         # This comes before any reading: ranks that meet here wait for each other's replays, however long those take.
-        if (needs_others or _all_ranks_read) and not self._meet(to_skip=to_skip):
+        is_due = needs_others or _all_ranks_read or self._is_threaded
+        if is_due and not self._meet(to_skip):
             was_a_peek = left_over is not None and left_over.moment == self._opened
             if left_over is not None and was_a_peek and self._notes_of_the_others():
                 self._owed = left_over.claims  # The others have gone on with what that peek gave them.
@@ -122,10 +126,11 @@ class SplitFeed(Feed):
         self._steps += 1
         if self._is_joined:
             return step
-        self._note(steps=self._steps, is_committed=False)
+        is_over = step is None or step[2]
+        self._note(steps=self._steps, is_over=is_over, is_committed=False)
         if self._steps == 1:
             self._lender.watch_activity()
-        if step is None or step[2]:
+        if is_over:
             self._announce_end()
         return step
 
@@ -152,13 +157,12 @@ class SplitFeed(Feed):
         with self._lender.lock:
             step = super().step()
             self._lender.set_aside([claim for claim in self._owed if claim[0] == self._steps])
-            ahead.fill(self._shard.depth)
         self.traded = self.traded or bool(self._lender.lent)
         return step
 
     def _must_know_of_others(self) -> bool:
-        """A later step of the script's own thread would have shown by now that the pass needs them."""
-        return self._steps == 0 or self._has_had_company or self._is_threaded
+        """After the first step, a pass that needs them has shown it."""
+        return self._has_had_company or (self._steps == 0 and not self._is_threaded)
 
     def _step_when_short(self) -> Step | None:
         """This rank has one batch left, or none."""
@@ -170,19 +174,21 @@ class SplitFeed(Feed):
         self._has_had_company = bool(notes)
         if not notes:
             return super().step()
+        # They can have ended the epoch only together with a peek of this rank.
+        is_last = any(note.is_over and note.steps == self._steps + 1 for note in notes.values())
         if self.lookahead.items:
             item = self.lookahead.take()
-            return item.batch, item.keep, False, None
+            return item.batch, item.keep, is_last, None
         self.traded = True
-        return self._borrow(notes)
+        return self._borrow(notes, is_last)
 
-    def _borrow(self, notes: dict[int, PassNote]) -> Step | None:
+    def _borrow(self, notes: dict[int, PassNote], is_last: bool) -> Step | None:
         assert self._rendezvous is not None
         own = (self._steps, self._shard.number)
         for lender, claims in claims_on_lenders(notes).items():
             if own in claims:
                 lent = self._rendezvous.ask(lender, self._call(), claims[: claims.index(own) + 1])
-                return lent and (*lent, False, None)
+                return lent and (*lent, is_last, None)
         return None
 
     # Finding the others
@@ -205,7 +211,7 @@ class SplitFeed(Feed):
             return False
         is_sure = self._lender.has_seen_activity or (_all_ranks_read and not self._is_threaded)
         self._note(is_committed=True)
-        met = rendezvous.invite(self._call(), _Arrival(is_sure, to_skip), self._is_elsewhere(is_short))
+        met = rendezvous.invite(self._call(), _Arrival(is_sure, to_skip), self._is_elsewhere())
         arrivals: list[_Arrival] = met.result if met else []
         self._expects_others = len({arrival.to_skip for arrival in arrivals}) == 1
         if not self._expects_others:
@@ -231,7 +237,7 @@ class SplitFeed(Feed):
         note = self._same_pass(status)
         return note is not None and note.is_committed and note.steps > self._steps
 
-    def _is_elsewhere(self, is_short: bool) -> Test:
+    def _is_elsewhere(self) -> Test:
         """Beside the signs that the rendezvous knows."""
         has_finished = self._has_finished_alone()
         counts = progress.counts()
@@ -239,10 +245,10 @@ class SplitFeed(Feed):
         def test(status: Status) -> bool:
             if self._is_further(status) or has_finished(status):
                 return True
-            if not self._is_threaded or self._seat.name in status.notes:
+            if not self._is_threaded or not status.counts or self._seat.name in status.notes:
                 return False
-            # A thread that has batches goes on, and tries again. One without waits for as long as the other may come.
-            return not is_short or progress.is_ahead(status.counts, counts)
+            # The other rank's thread has not begun such a pass. It may yet, unless its script has gone on.
+            return self._steps > 0 or progress.is_ahead(status.counts, counts)
 
         return test
 
@@ -252,8 +258,8 @@ class SplitFeed(Feed):
         if rendezvous is None:
             return {}
         has_finished = self._has_finished_alone()
-        is_elsewhere = self._is_elsewhere(is_short=True)
-        has_gone_past = rendezvous.has_gone_past(self._seat.name)
+        is_elsewhere = self._is_elsewhere()
+        has_gone_past = rendezvous.has_gone_past()
 
         def is_settled(status: Status) -> bool:
             note = self._same_pass(status)
@@ -282,13 +288,13 @@ class SplitFeed(Feed):
         return ended if ended is not None and ended.moment == moment else _Ended(moment, 0)
 
     def _announce_end(self) -> None:
-        if self._rendezvous is not None:
+        if self._rendezvous is not None and not self._is_threaded:
             moment, passes = self._ended_so_far()
             self._rendezvous.board.announce(f"{self._seat.name} ended", _Ended(moment, passes + 1))
 
     def _has_finished_alone(self) -> Test:
         own = self._ended_so_far()
-        is_quiet = not self._lender.has_seen_activity
+        is_quiet = not self._lender.has_seen_activity and not self._is_threaded
 
         def test(status: Status) -> bool:
             theirs = status.notes.get(f"{self._seat.name} ended")

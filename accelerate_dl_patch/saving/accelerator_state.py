@@ -8,7 +8,7 @@ import functools
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -183,6 +183,13 @@ def _numpy_arrays_allowed() -> Any:
     return torch.serialization.safe_globals([each for each in needed if each not in allowed])  # type: ignore[misc]
 
 
+def _check_random_states(folder: Path, ranks: Sequence[int], own: int) -> None:
+    for rank in ranks:
+        path = folder / f"random_states_{rank}.pkl"
+        if rank == own or not _is_whole_archive(path):
+            _check_random_state(path)
+
+
 def _check_random_state(path: Path) -> None:
     """Stock passes over a file that it cannot read."""
     if not path.exists():
@@ -222,7 +229,9 @@ def patched_load_state(stock: Method) -> Method:
 
         targets = [_target(loader) for loader in _our_loaders(self)]
         random_state = folder / f"random_states_{self.process_index}.pkl"
-        check = functools.partial(_check_random_state, random_state)
+        # Ranks that do not meet look at each other's files too, so that damage stops them all.
+        ranks = [self.process_index] if group.everyone or not is_one_machine() else range(self.num_processes)
+        check = functools.partial(_check_random_states, folder, ranks, self.process_index)
         try:
             loading = Loading(folder, targets, self.process_index, self.num_processes, group, check)
         except CheckpointError:

@@ -4,18 +4,17 @@ import heapq
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoint.files import POSITION_NAME
 from ..checkpoint.folder import listing
-from ..checkpoint.records import RECORD_NAME, digest, read_record
+from ..checkpoint.records import RECORD_NAME, read_record
 from ..messages import script_line, warn_once
 from ..ranks import progress
-from ..ranks.board import current_board
+from ..ranks.board import Status
 from ..ranks.group import Group
-from ..ranks.rendezvous import Call
+from ..ranks.rendezvous import Call, script_rendezvous
 from .survey import is_one_machine, lacks_trainer_state, survey
 
 FIND_THE_LATEST = "find the latest checkpoint"
@@ -106,7 +105,7 @@ def _loadable(folders: Iterable[Path], group: Group, of_trainer: bool) -> Iterat
     for folder in folders:
         if group.combine(lacks_trainer_state(folder, of_trainer), any):
             continue
-        contents = survey(folder, group).contents
+        contents = survey(folder, group, sees_all_disks=group.everyone or is_one_machine()).contents
         is_on_all_nodes = group.combine(bool(listing(folder)), all)
         is_complete = contents.is_complete and (is_on_all_nodes or contents.all_finished)
         if is_complete or contents.error is None:
@@ -125,34 +124,54 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     passed over, with a warning. Call this on all ranks, so that they agree even if each node has its own disk.
     """
     parent = Path(folder).expanduser()
-    line = os.path.basename(script_line())
-    group = group_to_look(Call(f"{FIND_THE_LATEST} at {line}", FIND_THE_LATEST))
+    call = Call(f"latest at {os.path.basename(script_line())}", FIND_THE_LATEST)
+    group = group_to_look(call)
     names = group.combine(list(_candidates(parent)), _newest_first)
     found = _first_complete([parent / name for name in names], group, of_trainer=False)
     name = None if found is None else found.name
     if is_one_machine():
-        name = _as_on_rank_zero(name, call=(line, str(parent)))
+        has_own_folder = bool(names) and _is_without_rank_zero(parent / names[0])
+        name = _as_on_rank_zero(parent, name, call, must_hear=has_own_folder)
     return name and str(parent / name)
+
+
+def _is_without_rank_zero(folder: Path) -> bool:
+    """Either rank 0 was killed before it began this save, or the script gives each rank a folder of its own."""
+    ranks = {int(found[2]) for found in map(POSITION_NAME.fullmatch, listing(folder)) if found}
+    return bool(ranks) and 0 not in ranks
 
 
 class _Answer(NamedTuple):
     moment: int
     number: int  # of the call, among those at that moment
+    parent: Path
     name: str | None
 
 
-def _as_on_rank_zero(name: str | None, call: tuple[str, str]) -> str | None:
+def _as_on_rank_zero(parent: Path, name: str | None, call: Call, must_hear: bool) -> str | None:
     """A late rank may see a checkpoint that rank 0 has saved since. If so, rank 0's answer is there by now."""
-    board = current_board()
-    if board is None:
+    rendezvous = script_rendezvous()
+    if rendezvous is None:
         return name
-    topic = f"{FIND_THE_LATEST} {digest(call)}"
+    board = rendezvous.board
     moment = progress.moment()
-    before = board.announced(topic)
-    answer = _Answer(moment, 1 + (before.number if before and before.moment == moment else 0), name)
-    board.announce(topic, answer)
-    with suppress(RuntimeError):  # Rank 0 may have finished, and the store with it.
-        first = board.status_of(0).notes.get(topic)
-        if first is not None and (first.moment, first.number) == (answer.moment, answer.number):
-            return first.name
-    return name
+    before = board.announced(call.subject)
+    number = 1 + (before.number if before and before.moment == moment else 0)
+    board.announce(call.subject, _Answer(moment, number, parent, name))
+
+    def answer_in(status: Status) -> _Answer | None:
+        answer = status.notes.get(call.subject)
+        if answer is None or (answer.moment, answer.number) != (moment, number):
+            return None
+        return answer if must_hear or answer.parent == parent else None
+
+    has_gone_past = rendezvous.has_gone_past()
+
+    def is_settled(status: Status) -> bool:
+        return not must_hear or answer_in(status) is not None or has_gone_past(status)
+
+    if board.rank == 0 or not (must_hear or board.keys.is_open):
+        return name
+    ((_, status),) = rendezvous.statuses([0], is_settled, call)
+    answer = answer_in(status)
+    return name if answer is None else answer.name

@@ -27,7 +27,7 @@ class SavedPositions:
         self.folder = folder
         self.rank = rank
         self.group = group
-        self._survey = survey(folder, group)
+        self._survey = survey(folder, group, sees_all_disks=group.everyone or rank == 0)
         self._place = group.place  # in the survey
         contents = self._survey.contents
         if contents.error is not None:

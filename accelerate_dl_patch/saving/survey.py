@@ -12,7 +12,7 @@ from pathlib import Path
 from ..checkpoint.files import Key
 from ..checkpoint.folder import Contents, View, judge, listing, view_of
 from ..checkpoint.records import RECORD_NAME, digest, read_record
-from ..process import process_count
+from ..process import process_count, process_rank
 from ..ranks.group import Group
 
 TRAINER_STATE = "trainer_state.json"
@@ -40,11 +40,11 @@ class Survey:
         return ranks[key.rank % len(ranks)]
 
 
-def survey(folder: Path, group: Group) -> Survey:
+def survey(folder: Path, group: Group, sees_all_disks: bool = True) -> Survey:
+    """Unless the group `sees_all_disks`, a folder that has nothing of rank 0 may be another rank's own."""
     # Ranks that see the same files are on the same disk, and only the first of them reads it.
     ranks_by_disk = group.combine(_identity_of_disk(folder), _grouped)
     is_first = any(ranks[0] == group.place for ranks in ranks_by_disk)
-    sees_all_disks = group.everyone or is_one_machine()
     contents = group.combine(view_of(folder) if is_first else None, partial(_judged, folder, sees_all_disks))
     return Survey(contents, ranks_by_disk)
 
@@ -75,13 +75,15 @@ def own_disk_suffices(folder: Path) -> bool:
     """Whether this rank can load `folder` without the others."""
     if process_count() > _MOST_RANKS_THAT_LOOK_ALONE:
         return False
-    if is_one_machine():
-        return True
     view = view_of(folder)
-    first = view.records.get(0)
+    records = view.records
+    processes = {record.processes for record in records.values()}
+    has_all_ranks = len(processes) == 1 and records.keys() >= set(range(max(processes)))
+    if is_one_machine():  # Stock's checkpoints have no records. The main process may save alone, or each rank apart.
+        savers = {key.rank for key in view.headers} | records.keys()
+        return has_all_ranks or records.keys() <= {0} or savers == {process_rank()}
     # After a resize the new nodes have copies, and one that lacks some files has to get them from this rank.
-    is_same_size = first is not None and first.processes == process_count()
-    return is_same_size and all(rank in view.records for rank in range(process_count()))
+    return has_all_ranks and processes == {process_count()}
 
 
 def lacks_trainer_state(folder: Path, of_trainer: bool = False) -> bool:

@@ -140,7 +140,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options, _ = parser.parse_known_args()  # `nox -s stress` gives the same ones to `two_hosts.py`.
     before, chance = resources(), random.Random(options.seed)
     runs = [(name, disk_per_node) for disk_per_node in (False, True) for name in LOADERS]
     results = [survive(*run, options.kills // len(runs), chance) for run in runs]

@@ -51,8 +51,7 @@ class OpenLane:
     @classmethod
     def of(cls, recipe: Recipe, lane: Lane, limit: FileLimit | None) -> "OpenLane":
         dataset = recipe.kind.copy_for(recipe.whole, lane)
-        if limit is not None:
-            recipe.kind.limit_files(dataset, limit)
+        recipe.kind.limit_files(dataset, limit or FileLimit())
         with rng.Rerun(rng.capture()).active():  # The user's `worker_init_fn` may seed.
             opened = cls(recipe, dataset, lane.worker, lane.workers)
         opened.files = limit and limit.kept

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ....checkpoint.remainder import Piece, Remainder, in_turns
 from .plan import Plan
 from .shards import shards_of_worker
-from .state import NO_HEADER, LoaderState, Span, SweepState, WorkerState, pack_spans, unpack_spans
+from .state import NO_HEADER, LoaderState, Span, SweepState, WorkerState, pack_spans, unpack_pieces, unpack_spans
 from .worker import Report
 
 _NO_OFFSETS = (
@@ -88,7 +88,8 @@ class Ledger:
             return _CHANGED_IN_WORKER
         if state.sweep is None:
             return []
-        queue = self._queue(worker, state.sweep.shard_seeds) if state.sweep.share is None else state.sweep.share
+        share = state.sweep.share
+        queue = self._queue(worker, state.sweep.shard_seeds) if share is None else list(unpack_pieces(share))
         return _left_after(state.sweep, queue, unpack_spans(b"".join(account.given)))
 
     def _queue(self, worker: int, seeds: list[Any]) -> list[Piece]:

@@ -15,7 +15,17 @@ from ....checkpoint.remainder import Piece, Remainder
 from ....state import rng
 from .plan import Plan, is_shuffle, name_of
 from .shards import shards_of_worker
-from .state import CarryOver, LoaderState, RepeatState, ShuffleState, SweepState, TarState, WorkerState, pack_generator
+from .state import (
+    CarryOver,
+    LoaderState,
+    RepeatState,
+    ShuffleState,
+    SweepState,
+    TarState,
+    WorkerState,
+    pack_generator,
+    pack_pieces,
+)
 
 UNKNOWN = "the WebDataset has shards, stages or a loader with which it does not resume by offset"
 _AT_THE_TOP = RepeatState(sweeps_done=0, items=0)
@@ -56,7 +66,8 @@ def refitted(saved: LoaderState, plan: Plan, epochs: list[int]) -> LoaderState:
     for worker, state in enumerate(saved.workers):
         sweep = state.sweep
         if sweep is not None and sweep.share is None:
-            sweep = replace(sweep, share=shards_of_worker(plan, sweep.shard_seeds, worker, len(saved.workers)))
+            shards = shards_of_worker(plan, sweep.shard_seeds, worker, len(saved.workers))
+            sweep = replace(sweep, share=pack_pieces(shards))
         carry_over = CarryOver(epochs, generators=[], rng=state.carry_over.rng)
         states.append(replace(state, carry_over=carry_over, sweep=sweep))
     return replace(saved, workers=states)
@@ -69,5 +80,5 @@ def _sweep_over(share: list[Piece], plan: Plan, seeds: random.Random) -> SweepSt
         tar=TarState(shards_done=0, rest=None, ended=False),
         shuffles=[ShuffleState(b"", pack_generator(generator), draining=False) for generator in generators],
         rng_before_held=rng.seeded(seeds.getrandbits(60)) if plan.batcher is not None else None,
-        share=share,
+        share=pack_pieces(share),
     )

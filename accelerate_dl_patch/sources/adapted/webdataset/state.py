@@ -7,6 +7,7 @@ list, so a state is small and still fits after the data has been moved.
 import random
 import struct
 from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ....checkpoint.remainder import Piece
 from ....state.rng import RngState
 
 _PACKED_SPAN = struct.Struct("<IQQQI")
+_PACKED_PIECE = struct.Struct("<II")  # its shard, and the size of the stretches that follow
 NO_HEADER = 0  # `Span.header`, for a header that was not seen
 
 
@@ -41,6 +43,21 @@ def pack_spans(spans: list[Span]) -> bytes:
 
 def unpack_spans(packed: bytes) -> list[Span]:
     return [Span(*fields) for fields in _PACKED_SPAN.iter_unpack(packed)]
+
+
+def pack_pieces(pieces: Iterable[Piece]) -> bytes:
+    """Every state of a worker holds them. As bytes they are copied at once, however many shards there are."""
+    return b"".join(
+        _PACKED_PIECE.pack(shard, len(stretches or b"")) + (stretches or b"") for shard, stretches in pieces
+    )
+
+
+def unpack_pieces(packed: bytes) -> Iterator[Piece]:
+    offset = 0
+    while offset < len(packed):
+        shard, size = _PACKED_PIECE.unpack_from(packed, offset)
+        offset += _PACKED_PIECE.size + size
+        yield Piece(shard, packed[offset - size : offset] or None)
 
 
 def pack_generator(generator: random.Random) -> bytes:
@@ -75,7 +92,7 @@ class SweepState:
     # `batched` holds the first sample of its next batch. The fields above are then from just before it took that
     # sample, and this is what the global generators held at that moment.
     rng_before_held: RngState | None
-    share: list[Piece] | None = None  # read in place of the worker's own shards, if the epoch began on other hardware
+    share: bytes | None = None  # packed pieces to read in place of its own shards, if the epoch began on other hardware
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "SweepState":
@@ -85,7 +102,7 @@ class SweepState:
             tar=TarState(**stored["tar"]),
             shuffles=[ShuffleState(**shuffle) for shuffle in stored["shuffles"]],
             rng_before_held=stored["rng_before_held"],
-            share=share and [Piece(*piece) for piece in share],
+            share=pack_pieces(share) if isinstance(share, list) else share,  # Format 3 has them as a list.
         )
 
 
@@ -123,14 +140,6 @@ class WorkerState:
         )
 
 
-def _plain_dict(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A checkpoint cannot hold a class of ours, not even a named tuple."""
-    plain = dict(fields)
-    if plain.get("share"):
-        plain["share"] = list(map(tuple, plain["share"]))
-    return plain
-
-
 @dataclass(frozen=True)
 class LoaderState:
     workers: list[WorkerState]
@@ -138,7 +147,7 @@ class LoaderState:
     repeat: RepeatState | None  # of the loader itself; None between epochs
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=_plain_dict)
+        return asdict(self)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "LoaderState":

@@ -20,7 +20,7 @@ from ....state import rng, watch
 from .plan import Plan, arguments_of, given_generator, is_shuffle, name_of
 from .shards import buffer_sizes, next_seed, own_shards
 from .shuffle import ShuffleBuffer, Upstream
-from .state import ShuffleState, SweepState, unpack_spans
+from .state import ShuffleState, SweepState, unpack_pieces, unpack_spans
 from .tar import TarReader, read_again
 from .user_code import UserCode
 
@@ -56,7 +56,7 @@ class Sweep:
         else:
             self.seeds = saved.shard_seeds
         self._share = saved.share if saved else None
-        pieces = own_shards(plan, self.seeds) if self._share is None else iter(self._share)
+        pieces = own_shards(plan, self.seeds) if self._share is None else unpack_pieces(self._share)
         self._tar = TarReader(plan, pieces, saved.tar if saved else None)
         self._given: list[Any] = []  # the packed span of each sample since `take_given`, or None if it has none
         self._shuffles: list[ShuffleBuffer] = []

@@ -81,8 +81,16 @@ class Gate(steps._BaseExamplesIterable):
     def shuffle_data_sources(self, *args: Any, **kwargs: Any) -> Any:
         return tree.with_children(self, [self.ex_iterable.shuffle_data_sources(*args, **kwargs)])
 
-    def shard_data_sources(self, *args: Any, **kwargs: Any) -> Any:
-        return tree.with_children(self, [self.ex_iterable.shard_data_sources(*args, **kwargs)])
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Any:
+        source = self.ex_iterable
+        places = source.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
+        if type(source) not in _SOURCES or len(places) < 2:
+            return tree.with_children(self, [source.shard_data_sources(num_shards, index, contiguous=contiguous)])
+        # The library's way to the same result makes a dict for every file, and a takeover shards a hundred times.
+        part = copy(source)
+        part.kwargs = {name: _at(places, value) for name, value in source.kwargs.items()}
+        part._state_dict = None
+        return tree.with_children(self, [part])
 
 
 def _tells_files_apart(value: Any) -> bool:

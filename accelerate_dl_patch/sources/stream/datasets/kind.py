@@ -77,7 +77,9 @@ class DatasetsKind(StreamKind):
         for stream in streams_in(dataset):
             if stream._distributed or stream is dataset:
                 stream._distributed = _node_split(stream, lane) if lane.split == BY_NODE else None
-        return dataset.shard(num_shards=lane.world, index=lane.rank) if lane.split == BY_FILE else dataset
+        if lane.split == BY_FILE:  # as `shard` does, whose new stream would also lay out its whole pipeline once more
+            dataset._ex_iterable = dataset._ex_iterable.shard_data_sources(lane.world, lane.rank, contiguous=True)
+        return dataset
 
     def limit_files(self, dataset: Any, limit: FileLimit) -> None:
         if streams.is_hf_stream(dataset):  # What a wrapper makes of other files is not known.

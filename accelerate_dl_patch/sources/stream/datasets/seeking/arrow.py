@@ -35,7 +35,8 @@ class Arrow(Reading):
         if self.file is not None and self.bytes_at(0, len(_RANDOM_ACCESS)) == _RANDOM_ACCESS:
             return self._numbered_batches(file)
         self._stream = pa.ipc.open_stream(file)
-        self.seek_by_offset()
+        if (reopened := self.seek_by_offset()) is not None:
+            self._stream = pa.ipc.open_stream(reopened)
         return self._stream
 
     def _numbered_batches(self, file: Any) -> Iterator[Any]:

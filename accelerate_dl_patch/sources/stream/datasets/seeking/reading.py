@@ -7,7 +7,9 @@ library's module is not touched, and other threads and streams see nothing of it
 
 import builtins
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -60,6 +62,9 @@ class Reading:
         self._saved = saved
         self._function = reader.__func__
         self._path: Any = None
+        self._open_again: Callable[[], Any] | None = None
+        self._handle: Any = None  # the file that the reader is to have
+        self._reopened = ExitStack()
 
     @classmethod
     def knows(cls, reader: Any) -> bool:
@@ -88,7 +93,8 @@ class Reading:
         names = {**function.__globals__, **self.replacements(), "open": self._open}
         rebound = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
         rebound.__kwdefaults__ = function.__kwdefaults__
-        return iter(rebound(self.builder, **shard))
+        with self._reopened:
+            yield from rebound(self.builder, **shard)
 
     def original(self, name: str) -> Any:
         """What a global name means in the reader's own module."""
@@ -105,10 +111,19 @@ class Reading:
         size = None if is_packed(path) else _size_of(file)
         if size is None:
             return file
-        self.file = file
+        self._open_again = partial(self.original("open"), path, *args, **kwargs)
+        self.file = self._handle = file
         self.size = size
         self.opened()
-        return file
+        return self._handle
+
+    def _start_over(self) -> None:
+        """After a failed seek. A server may have sent the file's top, which is now cached in the wrong place."""
+        assert self._open_again is not None
+        self._handle.close()
+        self._handle = self._reopened.enter_context(self._open_again())
+        if self.file is not None:
+            self.file = self._handle
 
     def bytes_at(self, offset: int, count: int = _COMPARED) -> bytes | None:
         """None if the file cannot be read there. That ends the seeking, and never the run."""
@@ -131,16 +146,27 @@ class Reading:
         )
         return None
 
-    def seek_by_offset(self) -> None:
-        """For formats whose places are byte offsets: move the file to the saved one, if it still holds."""
-        if self._saved is None or self.file is None:
-            return
-        if self.size == self._saved.size:
-            self.start = self._confirm(self.bytes_at(self._saved.place))
-        else:
-            self.start = self._confirm(b"")  # The offset may lie beyond the end.
-        if self.start is not None:
-            self.file.seek(self.start.place)
+    def seek_by_offset(self) -> Any:
+        """For formats whose places are byte offsets: move the file to the saved one, if it still holds.
+
+        Returns a new file to read from its top if that has failed, and None otherwise.
+        """
+        saved = self._saved
+        if saved is None or self.file is None:
+            return None
+        if self.size != saved.size:  # The offset may lie beyond the end.
+            self._confirm(b"")
+            return None
+        found = self.bytes_at(saved.place)
+        if found is not None and checksum_of(found) == saved.checksum:
+            self.start = saved
+            self.file.seek(saved.place)
+            return None
+        self._start_over()
+        ignores_ranges = found is None or peek(self._handle, 0, len(found)) == found
+        if not ignores_ranges:
+            self._confirm(found)
+        return self._handle
 
     def check_footer(self) -> None:
         """For formats that end with an index: know the file by that. The caller has to begin at `start`."""
