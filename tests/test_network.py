@@ -184,7 +184,7 @@ def test_the_process_group_can_be_made_again_on_the_same_port():
             dist.destroy_process_group()
             for state in (AcceleratorState, GradientState, PartialState):
                 state._reset_state()
-            time.sleep(0.5 * rank())  # As on stock, rank 1 must not reach the old server.
+            time.sleep(0.5 * int(os.environ["RANK"]))  # As on stock, rank 1 must not reach the old server.
         return seen, [thread.name for thread in threading.enumerate() if "accelerate_dl_patch" in thread.name]
 
     assert on_ranks(2, run, timeout=40) == [([list(range(12))] * 2, [])] * 2

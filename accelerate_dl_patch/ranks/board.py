@@ -78,7 +78,7 @@ class Board:
         self._thread = threading.Thread(target=self._run, name="accelerate_dl_patch board", daemon=True)
         self._thread.start()
         # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in a loader's workers.
-        self._at_exit = multiprocessing.util.Finalize(None, self.leave, exitpriority=0)
+        self._at_exit = multiprocessing.util.Finalize(None, self._leave_for_good, exitpriority=0)
 
     # This rank
 
@@ -120,10 +120,12 @@ class Board:
         with suppress(RuntimeError):
             self.keys.shake_hands()
             self.keys.add(_WAITERS, _CLOSED)
-            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-                time.sleep(
-                    2 * self._interval
-                )  # The store ends with this rank, and torch logs each later use at length.
+
+    def _leave_for_good(self) -> None:
+        self.leave()
+        holds_the_store = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if holds_the_store:  # torch logs each use of a store that has gone, so let the others' threads stop first.
+            time.sleep(2 * self._interval)
 
     # The other ranks
 

@@ -20,7 +20,7 @@ Claim = tuple[int, int]  # a step, and the shard that has no batch for it
 class PassNote(NamedTuple):
     """What a rank tells the others about a pass in which it has not met them for good."""
 
-    opened: int | None  # the moment; None in a thread, where that says nothing
+    opened: int  # the moment, or in another thread than the script's the meetings before it
     shard: int
     held: int = 0  # the meetings so far, by which a note that is out of date shows
     steps: int = 0  # that it has handed out

@@ -62,7 +62,9 @@ class SplitFeed(Feed):
         self._seat = seat
         self._shard = shard
         self._is_threaded = seat.is_in_other_thread
-        self._opened = None if self._is_threaded else progress.moment()
+        self._opened = progress.moment()
+        if self._is_threaded and (rendezvous := seat.rendezvous()) is not None:
+            self._opened = rendezvous.held
         self._lender = Lender(lookahead, PassNote(self._opened, shard.number))
         self._steps = 0
         self._balancer: Balancer | None = None  # while the ranks have met for the present step, or for good
@@ -71,6 +73,7 @@ class SplitFeed(Feed):
         self._has_had_company = False  # whether they have been seen in this pass at all
         self._has_missed_them = False  # whether they were seen to be elsewhere
         self._owed: list[Claim] = []
+        self._last_step: int | None = None  # if the others have ended the epoch together with a peek of this rank
         self._rendezvous: Rendezvous | None = None
         self._sit_down()
         if self._is_threaded and self._rendezvous is not None:
@@ -80,9 +83,12 @@ class SplitFeed(Feed):
         # This comes before any reading: ranks that meet here wait for each other's replays, however long those take.
         is_due = needs_others or _all_ranks_read or self._is_threaded
         if is_due and not self._meet(to_skip):
-            was_a_peek = left_over is not None and left_over.moment == self._opened
-            if left_over is not None and was_a_peek and self._notes_of_the_others():
-                self._owed = left_over.claims  # The others have gone on with what that peek gave them.
+            self._take_up(left_over)
+
+    def _take_up(self, peek: Unconfirmed | None) -> None:
+        """The others may have met a peek of this rank just now, and have gone on with what that gave them."""
+        if peek is not None and peek.moment == self._opened and self._notes_of_the_others():
+            self._owed = peek.claims
 
     def _sit_down(self) -> None:
         self._rendezvous = self._seat.rendezvous()  # Under MPI there may have been none at the step before.
@@ -114,7 +120,7 @@ class SplitFeed(Feed):
         desks = self._rendezvous.board.desks
         if desks.get(self._seat.name) is self._lender:
             del desks[self._seat.name]
-        if self._opened is not None and self._lender.lent and not self._lender.has_seen_activity:
+        if not self._is_threaded and self._lender.lent and not self._lender.has_seen_activity:
             self._seat.unconfirmed = Unconfirmed(self._opened, list(self._lender.lent))
 
     def step(self) -> Step | None:
@@ -158,7 +164,7 @@ class SplitFeed(Feed):
             step = super().step()
             self._lender.set_aside([claim for claim in self._owed if claim[0] == self._steps])
         self.traded = self.traded or bool(self._lender.lent)
-        return step
+        return step and (step[0], step[1], step[2] or self._steps + 1 == self._last_step, None)
 
     def _must_know_of_others(self) -> bool:
         """After the first step, a pass that needs them has shown it."""
@@ -174,8 +180,7 @@ class SplitFeed(Feed):
         self._has_had_company = bool(notes)
         if not notes:
             return super().step()
-        # They can have ended the epoch only together with a peek of this rank.
-        is_last = any(note.is_over and note.steps == self._steps + 1 for note in notes.values())
+        is_last = self._steps + 1 == self._last_step
         if self.lookahead.items:
             item = self.lookahead.take()
             return item.batch, item.keep, is_last, None
@@ -235,7 +240,8 @@ class SplitFeed(Feed):
 
     def _is_further(self, status: Status) -> bool:
         note = self._same_pass(status)
-        return note is not None and note.is_committed and note.steps > self._steps
+        # One that is over may be the pass before this one.
+        return note is not None and note.is_committed and not note.is_over and note.steps > self._steps
 
     def _is_elsewhere(self) -> Test:
         """Beside the signs that the rendezvous knows."""
@@ -276,6 +282,7 @@ class SplitFeed(Feed):
                 notes[rank] = note
         if not any(note.steps > self._steps for note in notes.values()):
             return {}
+        self._last_step = next((note.steps for note in notes.values() if note.is_over), None)
         peers = peers_of(rendezvous.rank, [notes[rank].shard for rank in range(rendezvous.size)])
         return {rank: notes[rank] for rank in peers}
 
