@@ -118,6 +118,18 @@ def limit_files(stream: Any, limit: FileLimit) -> None:
     stream._ex_iterable = gated(stream._ex_iterable)
 
 
+def keep_shard(stream: Any, count: int, index: int) -> None:
+    """What `stream.shard` gives, but in place, and through the gates' quicker way."""
+
+    def without_gates(step: Any) -> Any:
+        if type(step) is Gate:
+            return step.ex_iterable
+        return tree.with_children(step, [without_gates(child) for child in tree.children(step)])
+
+    limit_files(stream, FileLimit())
+    stream._ex_iterable = without_gates(stream._ex_iterable.shard_data_sources(count, index, contiguous=True))
+
+
 def file_queues(stream: Any, state: Any) -> list[FileQueue] | None:
     """For a stream that has had `limit_files`. None if its files cannot be read apart."""
     pipeline = stream._prepare_ex_iterable_for_iteration()

@@ -77,8 +77,10 @@ class DatasetsKind(StreamKind):
         for stream in streams_in(dataset):
             if stream._distributed or stream is dataset:
                 stream._distributed = _node_split(stream, lane) if lane.split == BY_NODE else None
-        if lane.split == BY_FILE:  # as `shard` does, whose new stream would also lay out its whole pipeline once more
-            dataset._ex_iterable = dataset._ex_iterable.shard_data_sources(lane.world, lane.rank, contiguous=True)
+        if lane.split == BY_FILE:
+            from . import files
+
+            files.keep_shard(dataset, lane.world, lane.rank)
         return dataset
 
     def limit_files(self, dataset: Any, limit: FileLimit) -> None:
