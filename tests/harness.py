@@ -7,7 +7,9 @@ import inspect
 import logging
 import multiprocessing
 import os
+import queue
 import random
+import threading
 import warnings
 from collections.abc import Callable
 
@@ -92,6 +94,21 @@ def in_step(loader):
     for batch in loader:
         yield batch
         accelerate.PartialState().wait_for_everyone()
+
+
+def prefetched(batches):
+    """As a script's own prefetcher hands them out, from a thread."""
+    ready = queue.Queue(2)
+
+    def read():
+        try:
+            for batch in batches:
+                ready.put(batch)
+        finally:
+            ready.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    return iter(ready.get, None)
 
 
 def on_own_node(root, swapped=False):

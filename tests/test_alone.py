@@ -23,6 +23,7 @@ from .harness import (
     on_own_node,
     on_ranks,
     outcome,
+    prefetched,
     rank,
 )
 
@@ -54,14 +55,14 @@ def save_after(steps, make, folder):
 def test_on_one_machine_a_rank_with_batches_needs_no_sign_of_the_others(lone, tmp_path):
     def run():
         accelerator = make_accelerator(stateful=True)
-        loader, split = accelerator.prepare(DataLoader(range(8)), shards(4, 3, kind=Stream))
+        loader, split = accelerator.prepare(DataLoader(range(8)), shards(4, 70, kind=Stream))
         if rank() != lone:
             return None  # It neither ends nor runs a collective.
         accelerator.load_state(latest_checkpoint(tmp_path))
         return len(list(loader)), next(iter(split)).item(), len(list(split))
 
     on_ranks(2, save_after, 1, lambda: DataLoader(range(8)), lambda: tmp_path / "step-1")
-    assert on_ranks(2, run, timeout=30)[lone] == [(3, 0, 4), (3, 4, 3)][lone]
+    assert on_ranks(2, run, timeout=30)[lone] == [(3, 0, 4), (3, 4, 70)][lone]
 
 
 @pytest.mark.parametrize("others", ["barrier", "uncounted barrier", "metrics", "dispatched batch", "leave"])
@@ -164,6 +165,71 @@ def test_training_alone_shows_that_a_pass_needs_all_ranks(window):
     assert (len(first), sorted(first + second)) == (6, list(range(12)))
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_may_run_out_before_the_first_collective_of_a_pass(late):
+    def run():
+        accelerator = make_accelerator()
+        loader, seen = accelerator.prepare(shards(11, 3)), []
+        time.sleep(0.3 * (rank() == late))
+        for step, batch in enumerate(loader, 1):
+            seen.append(batch.item())
+            if step % 5 == 0:
+                accelerator.wait_for_everyone()
+        return seen
+
+    assert on_ranks(2, run, timeout=30) == [[0, 1, 2, 3, 4, 7, 9], [11, 12, 13, 5, 6, 8, 10]]
+
+
+@pytest.mark.parametrize("way", ["continue", "window"])
+@pytest.mark.parametrize("sizes", [(18, 10), (4, 12)])
+def test_a_resume_may_take_steps_before_it_trains(way, sizes, tmp_path):
+    def run(resume):
+        accelerator = make_accelerator(stateful=way == "window", gradient_accumulation_steps=4)
+        batches, seen = iter(accelerator.prepare(shards(*sizes))), []
+        if resume:
+            accelerator.load_state(tmp_path)
+        if resume and way == "continue":
+            list(islice(batches, 8 if sizes[0] > 4 else 4))
+        while window := [batch.item() for batch in islice(batches, 4)]:
+            backward(accelerator)
+            accelerator.wait_for_everyone()
+            seen += window
+            if len(seen) == (8 if sizes[0] > 4 else 4) and not resume and not (tmp_path / f"saved{rank()}").exists():
+                accelerator.save_state(tmp_path)
+                (tmp_path / f"saved{rank()}").touch()
+                seen = []
+        return seen
+
+    assert on_ranks(2, run, False, timeout=30) == on_ranks(2, run, True, timeout=30)
+
+
+@pytest.mark.parametrize("peekers", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_peek_through_a_thread_that_is_then_abandoned(peekers, late):
+    def run():
+        loader = make_accelerator().prepare(shards(8, 8, kind=Stream))
+        time.sleep(0.3 * (rank() == late))
+        if rank() in peekers:
+            next(prefetched(loader))
+        return [[batch.item() for batch in in_step(prefetched(loader))] for _ in range(2)]
+
+    assert on_ranks(2, run, timeout=30) == [[list(range(8))] * 2, [list(range(8, 16))] * 2]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_load_straight_after_a_save_waits_for_the_ranks_that_are_still_saving(late, tmp_path):
+    def run():
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(DataLoader(range(12)))
+        for _ in islice(in_step(loader), 2):
+            time.sleep(0.3 * (rank() == late))
+            accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        return next(iter(loader)).item()
+
+    assert on_ranks(2, run, timeout=30) == [4, 5]
+
+
 def test_a_pass_without_training_or_collectives_ends_as_on_stock():
     def run():
         loader = make_accelerator().prepare(shards(5, 0, 1, kind=Stream))
@@ -172,14 +238,39 @@ def test_a_pass_without_training_or_collectives_ends_as_on_stock():
     assert on_ranks(3, run, timeout=30) == [[list(range(5))] * 2, [[], []], [[5], [5]]]
 
 
-def test_a_loader_that_one_rank_alone_has_prepared_does_not_confuse_the_next():
+@pytest.mark.parametrize("way", ["one more", "one more from the same line", "in different branches"])
+def test_the_ranks_need_not_prepare_their_loaders_alike(way):
     def run():
         accelerator = make_accelerator()
-        if rank() == 0:
-            list(accelerator.prepare(shards(3, 3)))
-        return sorted(gathered(accelerator, accelerator.prepare(shards(7, 2))))
+
+        def prepare(*sizes):
+            return accelerator.prepare(shards(*sizes))
+
+        if rank() == 0 and way != "in different branches":
+            list(accelerator.prepare(shards(3, 3)) if way == "one more" else prepare(3, 3))
+        loader = accelerator.prepare(shards(7, 2)) if way == "in different branches" and rank() else prepare(7, 2)
+        return sorted(gathered(accelerator, loader))
 
     assert on_ranks(2, run, timeout=30) == [list(range(9))] * 2
+
+
+@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="new in torch 2.8")
+def test_a_rank_is_seen_to_go_past_while_it_waits_in_the_store(tmp_path):
+    """As it does in NCCL's first collective, for an id from rank 0."""
+
+    def run():
+        folder = on_own_node(tmp_path)
+        make_accelerator()
+        store = dist.distributed_c10d._get_default_store()
+        if rank() == 0:
+            latest_checkpoint(folder)
+            store.set("id", "1")
+        work = dist.barrier(async_op=True)
+        found = store.get("id")
+        work.wait()
+        return found
+
+    assert on_ranks(2, run, timeout=30) == [b"1"] * 2
 
 
 def test_one_rank_may_evaluate_in_a_thread_while_all_train():

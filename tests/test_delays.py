@@ -1,9 +1,7 @@
 """However late a rank is, and wherever, the run is the one without delays."""
 
 import dataclasses
-import queue
 import random
-import threading
 import time
 from collections import deque
 from itertools import pairwise
@@ -23,6 +21,7 @@ from .harness import (
     make_accelerator,
     on_own_node,
     on_ranks,
+    prefetched,
     rank,
     thorough_except,
 )
@@ -74,20 +73,6 @@ class Job:
     @property
     def samples(self):
         return sum(SHARDS[self.data][: self.world]) if self.data in SHARDS else 12
-
-
-def prefetched(batches):
-    ready = queue.Queue(2)
-
-    def read():
-        try:
-            for batch in batches:
-                ready.put(batch)
-        finally:
-            ready.put(None)
-
-    threading.Thread(target=read, daemon=True).start()
-    return iter(ready.get, None)
 
 
 def delays(seed):

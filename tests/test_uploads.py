@@ -67,6 +67,42 @@ class Delayed(IterableDataset):
         self.done, self.held = state["done"], list(state["held"])
 
 
+class Endless(IterableDataset):
+    """Keeps the next row, which has nothing but numbers, in its state."""
+
+    done = 0
+
+    def __iter__(self):
+        while True:
+            self.done += 1
+            yield {"id": TOKENS + self.done}
+
+    def state_dict(self):
+        return {"done": self.done, "next": {"id": TOKENS + self.done + 1}}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Remembers:
+    """Map-style, with the latest rows in its state."""
+
+    latest = ()
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, number):
+        self.latest = (row(number), *self.latest[:2])
+        return row(number)
+
+    def state_dict(self):
+        return {"latest": self.latest}
+
+    def load_state_dict(self, state):
+        self.latest = state["latest"]
+
+
 class OwnLoader(Delayed):
     def __iter__(self):
         return (ids([each]) for each in super().__iter__())
@@ -93,6 +129,9 @@ SCRIPTS = {
     "split by file": Script(shuffled, 2, options={"dispatch_batches": False}),
     "own state": Script(lambda: DataLoader(Delayed(), 2, collate_fn=ids), epochs=4),
     "strided": Script(lambda: DataLoader(Delayed(), 1, collate_fn=ids), 2, options={"dispatch_batches": False}),
+    "endless": Script(lambda: DataLoader(Endless(), 2, collate_fn=ids), epochs=4, cap=7),
+    "map-style": Script(lambda: DataLoader(Remembers(), 3, shuffle=True, collate_fn=ids)),
+    "map-style, workers": Script(lambda: DataLoader(Remembers(), 3, collate_fn=ids, num_workers=2)),
     "another library": Script(own_loader, epochs=4),
 }
 
@@ -173,3 +212,23 @@ def test_a_damaged_file_of_samples_names_its_remedy_and_one_of_another_save_is_i
     shutil.copy(tmp_path / "other" / name, path)
     resumed, told = alone(warnings_in, script.run, tmp_path / "own", (1, 5))
     assert (samples_after((1, 5), [resumed]), told) == (samples_after((1, 5), whole), [])
+
+
+def test_trainer_publishes_no_row_and_resumes_from_its_upload(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(torch.nn.Linear):
+        def forward(self, ids):
+            seen.append(ids.tolist())
+            return {"loss": self.weight.sum()}
+
+    def run(folder, resume):
+        quiet = {"report_to": [], "disable_tqdm": True, "remove_unused_columns": False, "use_cpu": True}
+        args = transformers.TrainingArguments(str(folder), max_steps=6, save_steps=2, **quiet)
+        transformers.Trainer(Model(1, 1), args, lambda rows: {"ids": ids(rows)}, shuffled().dataset).train(resume)
+        return seen
+
+    seen = []
+    whole = alone(run, tmp_path / "output", None)
+    upload(tmp_path / "output", tmp_path / "hub")
+    assert alone(run, tmp_path / "again", str(tmp_path / "hub" / "checkpoint-2")) == whole[2:]

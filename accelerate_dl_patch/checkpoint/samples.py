@@ -18,8 +18,9 @@ from .position import InEpoch, Padding, Position
 from .states import (
     AdaptedCursor,
     AdaptedHistory,
-    Ending,
     IndexedCarryOver,
+    IndexedCursor,
+    IndexedStart,
     StreamCarryOver,
     StreamCursor,
     WorkerSnapshot,
@@ -28,15 +29,17 @@ from .states import (
 from .stored import freeze, thaw
 
 _NO_SAMPLES = (type(None), int, float, np.number, random.Random, np.random.Generator, torch.Generator)
-_DEEPEST = 8
 
 
-def _is_counters(value: Any, depth: int = 0) -> bool:
-    """A list of numbers may be tokens, and a string may be text."""
-    if isinstance(value, dict):
-        has_names = all(isinstance(key, str) and key.isidentifier() for key in value)
-        return has_names and depth < _DEEPEST and all(_is_counters(item, depth + 1) for item in value.values())
-    return isinstance(value, _NO_SAMPLES) or (isinstance(value, (list, tuple)) and not value)
+def _is_counter(value: Any) -> bool:
+    """A list of numbers may be tokens, a string may be text, and a dict may be a row."""
+    return isinstance(value, _NO_SAMPLES) or (isinstance(value, (list, tuple, dict)) and not value)
+
+
+def _is_counters(state: Any) -> bool:
+    if not isinstance(state, dict):
+        return _is_counter(state)
+    return all(isinstance(name, str) and name.isidentifier() and _is_counter(item) for name, item in state.items())
 
 
 def _is_public(snapshot: Snapshot | None) -> bool:
@@ -83,8 +86,20 @@ class _Remover:
             return self._history(carry_over, self._position.next_epoch)
         if isinstance(carry_over, IndexedCarryOver) and not _is_public(carry_over.dataset):
             self.has_removed = True
-            return replace(carry_over, dataset=None)
-        return carry_over
+            carry_over = replace(carry_over, dataset=None)
+        return self._with_public_workers(carry_over)
+
+    def _with_public_workers(self, record: Any) -> Any:
+        """Of map-style data. The sampler gives the right samples without the dataset's own state."""
+        if not isinstance(record, (IndexedStart, IndexedCursor, IndexedCarryOver)):
+            return record
+        return replace(record, workers=tuple(map(self._without_dataset, record.workers)))
+
+    def _without_dataset(self, snapshot: Snapshot | None) -> Snapshot | None:
+        if snapshot is None or _is_public_anchor(snapshot):
+            return snapshot
+        self.has_removed = True
+        return freeze(replace(thaw(snapshot, WorkerSnapshot), dataset=None)) if snapshot.is_whole else None
 
     def in_epoch(self) -> InEpoch | None:
         if self._position.in_epoch is None:
@@ -99,7 +114,9 @@ class _Remover:
         if isinstance(cursor, AdaptedCursor) and not _is_public(cursor.place.anchor):
             self.has_removed = self.has_removed_the_place = True
             return replace(in_epoch, cursor=cursor.replayable())
-        return in_epoch
+        return replace(
+            in_epoch, start=self._with_public_workers(in_epoch.start), cursor=self._with_public_workers(cursor)
+        )
 
     def _stream_cursor(self, cursor: StreamCursor) -> StreamCursor:
         keeps_anchors = all(_is_public_anchor(state.anchor) for state in cursor.workers)
@@ -122,7 +139,7 @@ class _Remover:
         attributes = worker.attributes and _counters_among(worker.attributes)
         ending = worker.ending
         if ending is not None and not _is_public_anchor(ending.state.anchor):
-            ending = Ending(ending.epoch, WorkerState(ending.state.samples), ending.ran_out)
+            ending = ending._replace(state=WorkerState(ending.state.samples))
         if attributes is worker.attributes and ending is worker.ending:
             return snapshot
         self.has_removed = True
@@ -140,5 +157,5 @@ class _Remover:
 
 
 def _counters_among(attributes: Attributes) -> Attributes:
-    counters = {slot: value for slot, value in attributes.values.items() if _is_counters(value)}
+    counters = {slot: value for slot, value in attributes.values.items() if _is_counter(value)}
     return attributes if len(counters) == len(attributes.values) else replace(attributes, values=counters)

@@ -37,6 +37,8 @@ class Ending(NamedTuple):
     epoch: int
     state: WorkerState
     ran_out: bool
+    # The passes before it, for a copy that lacks the state: each one's epoch, and its samples if it was broken off.
+    earlier: tuple[tuple[int, int | None], ...] | None = None  # None if they are not known, or too many
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,23 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, Protocol
 
+from accelerate.state import GradientState
+
 from ..checkpoint.layout import BY_THE_DATA, DISPATCHED, Layout
 from ..checkpoint.records import digest
 from ..errors import RankError
 from ..messages import warn_once
 from ..process import process_count
+from ..ranks.attendance import ENTER_THE_LOOP, MOST_QUIET_STEPS
 from ..ranks.balance import Shard
 from ..ranks.board import current_board
 from ..ranks.dispatch import Receiver, Sender
 from ..ranks.feed import Feed
 from ..ranks.lookahead import Lookahead
 from ..ranks.regroup import Regrouper
-from ..ranks.rendezvous import Call, Rendezvous
+from ..ranks.rendezvous import Call, Rendezvous, script_rendezvous
 from ..ranks.seat import Seat
-from ..ranks.split import ENTER_THE_LOOP, SplitFeed
+from ..ranks.split import Outlook, SplitFeed
 from ..ranks.transport import Transport, connected, connected_if_possible
 from ..sources.contract import Source
 from ..sources.workers import pinner
@@ -47,7 +50,7 @@ class Spread(Protocol):
 
 def _rendezvous_of_all(seat: Seat) -> Rendezvous:
     """For a pass that needs all ranks on stock too."""
-    rendezvous = seat.rendezvous(all_are_here=True)
+    rendezvous = seat.rendezvous_of_all()
     if rendezvous is None:
         raise RankError(
             "This back end has no store, and the ranks cannot reach one on rank 0. Set MASTER_ADDR to an address of "
@@ -79,23 +82,19 @@ class EachReads(Spread):
 
     def _waiting_room(self) -> Transport | None:
         """Without one, the ranks wait for each other's replays in the model, as on stock."""
-        rendezvous = self.seat.rendezvous()
-        if rendezvous is None or rendezvous.thread:
+        rendezvous = script_rendezvous()
+        if rendezvous is None or self.seat.is_in_other_thread:
             return None
-        if rendezvous.invite(Call(self.seat.name, ENTER_THE_LOOP, "replay")) is None:
+        if rendezvous.invite(Call(self.seat.origin.line, ENTER_THE_LOOP, "replay")) is None:
             return None
         return connected_if_possible(rendezvous)
 
     def _split_feed(self, source: Source, lookahead: Lookahead, plan: Plan, layout: Layout, drop_last: bool) -> Feed:
-        needs_others = plan.advance > 0
-        if plan.position is not None and plan.first_step > 0:
-            may_be_short = plan.position.needs_others or bool(plan.position.traded) or drop_last
-            needs_others = needs_others or may_be_short or _seeks_by_reading(source, plan)
         # Reading further ahead hides the wait, but without workers it would reorder the random draws.
         depth = 2 if drop_last and getattr(source.loader, "num_workers", None) else 1
         length = len(source.loader) if source.jumps and plan.advance and not plan.seek else None
         shard = Shard(layout.rank, process_count(), drop_last, depth, length)
-        return SplitFeed(lookahead, self.seat, shard, needs_others, plan.advance)
+        return SplitFeed(lookahead, self.seat, shard, _outlook(source, plan, drop_last))
 
     def common_seed(self) -> Callable[[int], int] | None:
         return self._seed_of_rank_zero if self.talks and process_count() > 1 else None
@@ -123,6 +122,17 @@ class EachReads(Spread):
                 "one of its own, because work on one rank alone moves the global one.",
                 any_rank=True,
             )
+
+
+def _outlook(source: Source, plan: Plan, drop_last: bool) -> Outlook:
+    position = plan.position
+    if position is None or not position.is_mid_epoch:
+        window = getattr(GradientState(), "num_steps", 1) or 1
+        return Outlook(plan.advance > 0, plan.advance, max(window, position.window if position else 0))
+    may_run_out = position.needs_others or bool(position.traded) or drop_last or position.window > 1
+    goes_straight_there = plan.seek and not plan.advance and not _seeks_by_reading(source, plan)
+    # Without `seek`, the script skips by `continue`, in steps that have no collective.
+    return Outlook(may_run_out or not goes_straight_there, plan.advance, MOST_QUIET_STEPS if position.trains else 1)
 
 
 def _seeks_by_reading(source: Source, plan: Plan) -> bool:

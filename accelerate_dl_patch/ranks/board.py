@@ -57,6 +57,10 @@ class Desk(Protocol):
     def answer(self, request: Any) -> Any: ...
 
 
+def _rank_zero_holds_the_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
 class Board:
     """One for each default process group of several ranks."""
 
@@ -66,7 +70,8 @@ class Board:
         self.keys = Keys(store, self.rank, self.size)
         self.waiting: Waiting | None = None
         self.desks: dict[str, Desk] = {}
-        self.rendezvous: Any = None  # that of the script's thread, which ends with this board
+        self.rendezvous: dict[str, Any] = {}  # by thread; they end with this board
+        self.is_store_gone = False  # torch logs each use of it at length from then on
         self._notes: dict[str, Any] = {}
         self._published: Status | None = None
         self._requests_answered = 0
@@ -92,13 +97,25 @@ class Board:
         return self._notes.get(topic)
 
     def publish(self) -> None:
-        if not self.keys.is_open or os.getpid() != self._process:
+        if not self._can_use_store or os.getpid() != self._process:
             return
-        with self._lock, suppress(RuntimeError):  # The rank that holds the store may have finished.
+        with self._lock, self._unless_store_is_gone():
             status = self._status()
             if status != self._published:
                 self.keys.put(f"status/{self.rank}", status)
                 self._published = status
+
+    @property
+    def _can_use_store(self) -> bool:
+        return self.keys.is_open and not self.is_store_gone
+
+    @contextmanager
+    def _unless_store_is_gone(self) -> Iterator[None]:
+        """Without torchrun it ends with rank 0, which may finish first."""
+        try:
+            yield
+        except dist.DistError:
+            self.is_store_gone = True
 
     def _status(self) -> Status:
         if self._has_left.is_set():
@@ -123,16 +140,18 @@ class Board:
 
     def _leave_for_good(self) -> None:
         self.leave()
-        holds_the_store = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        if holds_the_store:  # torch logs each use of a store that has gone, so let the others' threads stop first.
+        if self.rank == 0 and _rank_zero_holds_the_store():  # Let the others' threads see that it is going.
             time.sleep(2 * self._interval)
 
     # The other ranks
 
     def status_of(self, rank: int) -> Status:
         """The latest that it has published. That is kept up to date only during `wanting_news`."""
-        status = self.keys.get(f"status/{rank}") if self.keys.is_open else None
-        return status or Status()
+        status = None
+        if self._can_use_store:
+            with self._unless_store_is_gone():
+                status = self.keys.get(f"status/{rank}")
+        return status or Status(has_left=self.is_store_gone)
 
     @contextmanager
     def wanting_news(self) -> Iterator[None]:
@@ -140,7 +159,7 @@ class Board:
         try:
             yield
         finally:
-            with suppress(RuntimeError):
+            with self._unless_store_is_gone():
                 self.keys.add(_WAITERS, -1)
 
     def request(self, rank: int, topic: str, request: Any) -> str:
@@ -153,7 +172,7 @@ class Board:
 
     def _run(self) -> None:
         # The store or the process group may end at any time. The script finds that out for itself.
-        with suppress(RuntimeError, ValueError):
+        with suppress(RuntimeError, ValueError), self._unless_store_is_gone():
             pause = 0.001
             while not self.keys.shake_hands():
                 if not self._look_around(pause):
@@ -171,10 +190,15 @@ class Board:
             return True
         if any(desk.expects_requests() for desk in list(self.desks.values())):
             self._answer_requests()
-        waiters = self.keys.count(_WAITERS) if self._status() != self._published else 0
-        if waiters:
+        is_watching_rank_zero = self.rank != 0 and _rank_zero_holds_the_store()
+        has_news = self._status() != self._published
+        waiters = self.keys.count(_WAITERS) if has_news or is_watching_rank_zero else 0
+        if waiters >= _CLOSED:  # No meeting can take place any more.
+            self.is_store_gone = is_watching_rank_zero
+            return False
+        if waiters and has_news:
             self.publish()
-        return waiters < _CLOSED
+        return True
 
     def _answer_requests(self) -> None:
         while asked := self.keys.get(key := f"request/{self.rank}/{self._requests_answered + 1}"):

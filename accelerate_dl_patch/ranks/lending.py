@@ -13,6 +13,7 @@ from ..sources.contract import Item
 from . import progress
 from .lookahead import Lookahead
 from .rendezvous import Rendezvous
+from .seat import Origin
 
 Claim = tuple[int, int]  # a step, and the shard that has no batch for it
 
@@ -20,8 +21,10 @@ Claim = tuple[int, int]  # a step, and the shard that has no batch for it
 class PassNote(NamedTuple):
     """What a rank tells the others about a pass in which it has not met them for good."""
 
-    opened: int  # the moment, or in another thread than the script's the meetings before it
+    origin: Origin
     shard: int
+    opened: int = 0  # the moment, or in another thread than the script's the meetings before it
+    generation: int = 0  # `Seat.generation`
     held: int = 0  # the meetings so far, by which a note that is out of date shows
     steps: int = 0  # that it has handed out
     covered: int | None = None  # the steps that its own batches were enough for, once it has run out
@@ -50,6 +53,9 @@ class Lender:
         self._lookahead = lookahead
         self._activity: tuple[int, ...] | None = None
 
+    def note_down(self, **changes: Any) -> None:
+        self.own_note = self.own_note._replace(**changes)
+
     def watch_activity(self) -> None:
         """From now on, training or a collective shows that the other ranks take this pass's steps too."""
         self._activity = progress.activity()
@@ -67,7 +73,7 @@ class Lender:
         """The ranks have met for good. All that is left to tell is that the pass is open."""
         self._activity = None
         self.lent = {}
-        self.own_note = self.own_note._replace(steps=0, covered=None, is_committed=False)
+        self.note_down(steps=0, covered=None, is_committed=False)
 
     def expects_requests(self) -> bool:
         return self.note().is_committed

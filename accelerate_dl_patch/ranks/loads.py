@@ -25,8 +25,19 @@ class _Outcome(NamedTuple):
 
 _latest = _Outcome("", 0, None)
 _loads_so_far: Counter[str] = Counter()
+_saved_at: int | None = None  # a moment
 _has_failed = False  # since the last check
 _has_gone_past: Test | None = None  # the latest load
+
+
+def note_save() -> None:
+    global _saved_at
+    _saved_at = progress.moment() if script_rendezvous() else None
+
+
+def may_others_be_saving() -> bool:
+    """Whether this rank has saved since the latest collective. The disk is then no fact that all ranks share."""
+    return _saved_at is not None and script_rendezvous() is not None and _saved_at == progress.moment()
 
 
 def note_load(name: str, has_worked: bool) -> None:

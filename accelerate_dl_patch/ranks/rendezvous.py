@@ -169,8 +169,9 @@ class Rendezvous:
             return [rank for rank in range(self.size) if not self._keys.has(f"{key}/{rank}")]
 
         others = [*range(self.rank + 1, self.size), *range(self.rank)]
+        news: dict[int, Any] = {}  # A rank that is working its way through the same pass is not stuck.
         try:
-            for poll in self._polls(call, absent):
+            for poll in self._polls(call, absent, news):
                 if self._has_met(key):
                     return True
                 first = poll * _WATCHED_PER_POLL
@@ -178,6 +179,7 @@ class Rendezvous:
                 statuses = {rank: self.board.status_of(rank) for rank in watched | ({0} - {self.rank})}
                 if any(map(is_not_coming, statuses.values())):
                     break
+                news.update({rank: status.notes.get(call.subject) for rank, status in statuses.items()})
                 if 0 in statuses:
                     self._note_blocked_by(statuses[0])
         except BaseException:
@@ -229,11 +231,14 @@ class Rendezvous:
             self._waits += 1
             self.board.waiting = Waiting(self._waits, self.held, key, is_required)
         try:
+            if self.board.is_store_gone:
+                raise _StoreLostError
             for _ in self._polls(call, lambda: [0]):
                 if self._keys.is_open:
                     break
             yield
         except dist.DistError as error:
+            self.board.is_store_gone = True
             raise _StoreLostError from error
         finally:
             if not self.thread:
@@ -248,16 +253,22 @@ class Rendezvous:
         if not is_same_meeting:
             self.board.waiting = own._replace(blocked_by=other.number)
 
-    def _polls(self, call: Call, absent: Callable[[], list[int]]) -> Iterator[int]:
-        """Counts without end, with growing pauses. Raises after the timeout."""
+    def _polls(self, call: Call, absent: Callable[[], list[int]], news: dict[int, Any] | None = None) -> Iterator[int]:
+        """Counts without end, with growing pauses. Raises once `news` has stayed the same for the whole timeout."""
         limit = timeout().total_seconds()
         began = time.monotonic()
+        deadline = began + limit
+        known: dict[int, Any] = {}
         poll = 0
         wants_news = False
         with ExitStack() as stack:
-            while (waited := time.monotonic() - began) <= limit:
+            while time.monotonic() <= deadline:
                 yield poll
                 poll += 1
+                waited = time.monotonic() - began
+                if news and news != known:
+                    known = dict(news)
+                    deadline = began + waited + limit
                 if not wants_news and waited > _QUICK and self._keys.is_open:
                     wants_news = True
                     stack.enter_context(self.board.wanting_news())
@@ -271,11 +282,11 @@ class _StoreLostError(Exception):
     """Without torchrun, the store is in rank 0's process."""
 
 
-def script_rendezvous(all_are_here: bool = False) -> Rendezvous | None:
-    """None if there is nobody to meet, or no store to meet at. The argument is that of `current_board`."""
+def script_rendezvous(all_are_here: bool = False, thread: str = "") -> Rendezvous | None:
+    """None if there is nobody to meet, or no store to meet at. `all_are_here` is as for `current_board`."""
     board = current_board(all_are_here)
     if board is None:
         return None
-    if board.rendezvous is None:
-        board.rendezvous = Rendezvous(board)
-    return board.rendezvous
+    if thread not in board.rendezvous:
+        board.rendezvous[thread] = Rendezvous(board, thread)
+    return board.rendezvous[thread]

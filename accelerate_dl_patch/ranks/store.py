@@ -23,10 +23,13 @@ _CONNECT_TIMEOUT = timedelta(seconds=30)
 def default_store() -> Any:
     """None under MPI, where torch registers a store whose every method raises."""
     try:
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         store.check(["accelerate_dl_patch"])
     except RuntimeError:
         return None
+    # A client serves one call at a time, and NCCL's first collective waits in one. Older versions cannot clone.
+    with suppress(AttributeError, RuntimeError):
+        return store.clone()
     return store
 
 

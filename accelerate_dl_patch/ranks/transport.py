@@ -183,17 +183,18 @@ class Mail:
         self._transport = transport
         self._tag = transport.rendezvous.held
         self._name = None if transport.rendezvous.thread else f"pass {self._tag}"
+        self._steps = progress.joint_steps  # An iterator may be closed after the modules have gone, at exit.
         self._outgoing: dict[int, wire.Line] = defaultdict(wire.Line)
         self._incoming: dict[int, wire.Line] = defaultdict(wire.Line)
 
     def count_step(self) -> None:
         """A rank that waits for this one's batch is in no collective, and this is how it is seen to be ahead."""
         if self._name is not None:
-            progress.joint_steps[self._name] = progress.joint_steps.get(self._name, 0) + 1
+            self._steps[self._name] = self._steps.get(self._name, 0) + 1
 
     def close(self) -> None:
         if self._name is not None:
-            progress.joint_steps.pop(self._name, None)
+            self._steps.pop(self._name, None)
 
     def send(self, parcels: Iterable[tuple[int, wire.Parcel]]) -> None:
         messages = [(rank, part) for rank, parcel in parcels for part in self._outgoing[rank].messages(parcel)]

@@ -141,6 +141,7 @@ def patched_save_state(stock: Method) -> Method:
         if is_automatic:
             self.wait_for_everyone()
         save.finish(all_finished=is_automatic)
+        loads.note_save()
         if is_automatic and project.total_limit is not None:
             self.wait_for_everyone()
             _delete_oldest(self, folder)
@@ -261,7 +262,7 @@ def _locate(accelerator: Any, input_dir: Any) -> tuple[Path, Group, Path | None]
     """The folder to load, who loads it, and the newest checkpoint after which automatic names have to go on."""
     parent = _automatic_parent(accelerator) if accelerator.project_configuration.automatic_checkpoint_naming else None
     # Whether one rank's part of the data has changed, so that all start the epoch again, only that rank can tell.
-    must_agree = settings.on_mismatch == "restart"
+    must_agree = settings.on_mismatch == "restart" or loads.may_others_be_saving()
     if input_dir is not None:
         folder = Path(os.path.expanduser(input_dir))
         call = Call(f"load at {os.path.basename(script_line())}", loads.LOAD_THE_CHECKPOINT)

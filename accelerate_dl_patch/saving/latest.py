@@ -11,7 +11,7 @@ from ..checkpoint.files import POSITION_NAME
 from ..checkpoint.folder import listing
 from ..checkpoint.records import RECORD_NAME, read_record
 from ..messages import script_line, warn_once
-from ..ranks import progress
+from ..ranks import loads, progress
 from ..ranks.board import Status
 from ..ranks.group import Group
 from ..ranks.rendezvous import Call, script_rendezvous
@@ -114,7 +114,7 @@ def _loadable(folders: Iterable[Path], group: Group, of_trainer: bool) -> Iterat
 
 def group_to_look(call: Call) -> Group:
     """Another node's disk may hold what this one lacks, also if this one is empty."""
-    return Group() if is_one_machine() else Group.of_those_who_come(call)
+    return Group() if is_one_machine() and not loads.may_others_be_saving() else Group.of_those_who_come(call)
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
@@ -129,7 +129,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     names = group.combine(list(_candidates(parent)), _newest_first)
     found = _first_complete([parent / name for name in names], group, of_trainer=False)
     name = None if found is None else found.name
-    if is_one_machine():
+    if is_one_machine() and not group.everyone:
         has_own_folder = bool(names) and _is_without_rank_zero(parent / names[0])
         name = _as_on_rank_zero(parent, name, call, must_hear=has_own_folder)
     return name and str(parent / name)

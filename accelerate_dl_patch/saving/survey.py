@@ -81,7 +81,8 @@ def own_disk_suffices(folder: Path) -> bool:
     has_all_ranks = len(processes) == 1 and records.keys() >= set(range(max(processes)))
     if is_one_machine():  # Stock's checkpoints have no records. The main process may save alone, or each rank apart.
         savers = {key.rank for key in view.headers} | records.keys()
-        return has_all_ranks or records.keys() <= {0} or savers == {process_rank()}
+        is_of_one_rank = records.keys() <= {0} or savers == {process_rank()}
+        return has_all_ranks or (is_of_one_rank and processes <= {process_count()})
     # After a resize the new nodes have copies, and one that lacks some files has to get them from this rank.
     return has_all_ranks and processes == {process_count()}
 

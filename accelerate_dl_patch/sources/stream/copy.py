@@ -21,6 +21,8 @@ from .. import epochs
 from ..iterators import only_next
 from .kind import PipeSetup, StreamKind
 
+_MOST_PASSES = 1000  # that an `Ending` lists
+
 
 class StreamCopy:
     def __init__(self, dataset: Any, kind: StreamKind, attributes: ChangedAttributes) -> None:
@@ -97,9 +99,18 @@ class StreamCopy:
         ending = None
         # A state from after the end may mean "finished" or "start over". Reading up to the end again is safe.
         if keeps_own and self.state.anchor is not None and self._kind.goes_on_from_its_end(self.dataset):
-            ending = Ending(self._epoch, self.state._replace(head=None, start=None), self.ended)
+            ending = Ending(self._epoch, self.state._replace(head=None, start=None), self.ended, self._earlier_passes())
         attributes = None if keeps_own else self.attributes.capture()
         return freeze(WorkerSnapshot(**vars(self._capture_effects()), attributes=attributes, ending=ending))
+
+    def _earlier_passes(self) -> tuple[tuple[int, int | None], ...] | None:
+        start = self.state.start
+        before = thaw(start, WorkerSnapshot).ending if start is not None and start.is_whole else None
+        if before is None:
+            return ()
+        if before.earlier is None or len(before.earlier) >= _MOST_PASSES:
+            return None
+        return (*before.earlier, (before.epoch, None if before.ran_out else before.state.samples))
 
     def take_over(self, inherited: WorkerSnapshot, registered: bool) -> Snapshot:
         """At a load: restore what needs no reading, so that what the script sets next is kept. Returns the rest."""
@@ -116,12 +127,13 @@ class StreamCopy:
             # The first pass began before the stream's `state_dict` was seen to fail, and so recorded no attributes.
             self.rewound = self.attributes.rewind(Attributes())
         if inherited.ending is not None and walk_to_end:
-            epoch, state, ran_out = inherited.ending
+            epoch, state, ran_out, earlier = inherited.ending
             with rng.Rerun(rng.capture()).active():
-                if state.anchor is None and ran_out:  # A copy without samples has to get there from the first epoch.
-                    for earlier in range(epoch):
-                        self._begin(earlier, None, WorkerState())
-                        deque(self._samples, maxlen=0)
+                if state.anchor is None:  # A copy without samples has to get there from the first pass.
+                    whole_epochs = [(each, None) for each in range(epoch) if ran_out]
+                    for each, samples in whole_epochs if earlier is None else earlier:
+                        self._begin(each, None, WorkerState())
+                        deque(islice(self._samples, samples), maxlen=0)
                 self._begin(epoch, None, state)
                 # It may have grown since, and has to get to its end all the same.
                 for _ in islice(self._samples, None if ran_out else state.samples - state.anchored):
