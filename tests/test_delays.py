@@ -146,3 +146,32 @@ def test_delays_change_nothing(seed, tmp_path):
     if not job.prefetches and job.cut <= len(wanted[0]):
         resumed = on_ranks(job.world, train, job, tmp_path / "late", seed + 1000)
         assert resumed == [log[job.cut :] for log in wanted], job
+
+
+@pytest.mark.parametrize("seed", thorough_except(list(range(60)), *range(8)))
+def test_delays_change_nothing_where_collectives_are_rare(seed):
+    """Two passes without any, which end as on stock, and then one that has a barrier after every third step."""
+    chance = random.Random(seed)
+    sizes = [chance.randrange(4, 9), chance.randrange(7), chance.randrange(7)]
+    edges = [sum(sizes[:end]) for end in range(4)]
+
+    def run(delay_seed):
+        reach = delays(delay_seed)
+        accelerator = make_accelerator()
+        loader = accelerator.prepare(already_sharded(DataLoader(StatefulIteratorStream(*edges[rank() :][1::-1]))))
+        passes = [[], [], []]
+        for seen in passes:
+            reach("first batch")
+            for batch in loader:
+                reach("step")
+                seen.append((batch.item(), loader.patch_core.tracker.latest.keep != 0))
+                if seen is passes[-1] and len(seen) % 3 == 0:
+                    accelerator.wait_for_everyone()
+        return passes
+
+    wanted = on_ranks(3, run, None, timeout=30)
+    for (first, second, _), (start, stop) in zip(wanted, pairwise(edges), strict=True):
+        assert first == second == [(sample, True) for sample in range(start, stop)], sizes
+    assert len({len(passes[-1]) for passes in wanted}) == 1, sizes
+    assert sorted(sample for passes in wanted for sample, is_real in passes[-1] if is_real) == list(range(edges[-1]))
+    assert on_ranks(3, run, seed, timeout=30) == wanted, sizes

@@ -46,6 +46,7 @@ class Attendance:
         self._topic = self._begin()
         self.sit_down()
         if self.rendezvous is not None:
+            lender.note_down(ended=self._ended_so_far().passes)
             self.rendezvous.board.publish()
 
     def _begin(self) -> str:
@@ -79,12 +80,18 @@ class Attendance:
     def _call(self) -> Call:
         return Call(self._topic, ENTER_THE_LOOP, str(self._steps))
 
-    def meet(self, is_sure: bool, to_skip: int) -> list[Arrival]:
-        """Empty unless all ranks are at this step of this pass."""
+    def meet(self, is_sure: bool, to_skip: int, is_short: bool) -> list[Arrival]:
+        """Empty unless all ranks are at this step of this pass. `is_short` if this rank only wants to know."""
         if self.rendezvous is None:
             return []
-        self._lender.note_down(is_committed=True)
-        met = self.rendezvous.invite(self._call(), Arrival(self._seat.origin, is_sure, to_skip), self._is_elsewhere())
+        self._lender.note_down(is_committed=not is_short)
+        is_elsewhere = self._is_elsewhere()
+
+        def is_not_coming(status: Status) -> bool:
+            short = self._short_note(status) if is_short and not is_sure else None
+            return is_elsewhere(status) or (short is not None and short.steps < self._steps)
+
+        met = self.rendezvous.invite(self._call(), Arrival(self._seat.origin, is_sure, to_skip), is_not_coming)
         arrivals: list[Arrival] = met.result if met else []
         is_one_call = all(each.origin.matches(arrivals[0].origin) for each in arrivals)
         return arrivals if is_one_call and len({each.to_skip for each in arrivals}) == 1 else []
@@ -107,8 +114,7 @@ class Attendance:
         has_gone_past = rendezvous.has_gone_past()
 
         def is_settled(status: Status) -> bool:
-            note = self._same_pass(status)
-            is_short_too = note is not None and note.covered is not None
+            is_short_too = self._short_note(status) is not None
             return is_short_too or is_elsewhere(status) or (not self.is_threaded and has_gone_past(status))
 
         notes = {rendezvous.rank: self._lender.own_note}
@@ -119,7 +125,7 @@ class Attendance:
                 if note is None or has_done_without(status):
                     return {}
                 notes[rank] = note
-        if not any(note.steps > self._steps for note in notes.values()):
+        if not any(note.is_committed and note.steps > self._steps for note in notes.values()):
             return {}
         peers = peers_of(rendezvous.rank, [notes[rank].shard for rank in range(rendezvous.size)])
         return {rank: notes[rank] for rank in peers}
@@ -142,6 +148,12 @@ class Attendance:
         if note is None or not note.origin.matches(own.origin):
             return None
         return note if (note.generation, note.opened, note.held) == (own.generation, own.opened, own.held) else None
+
+    def _short_note(self, status: Status) -> PassNote | None:
+        """If the rank has run out in this very pass, and not in one before it that had no collective either."""
+        note = self._same_pass(status)
+        is_short = note is not None and note.covered is not None and note.ended == self._lender.own_note.ended
+        return note if is_short else None
 
     def _is_further(self, status: Status) -> bool:
         note = self._same_pass(status)
@@ -203,9 +215,9 @@ class ThreadAttendance(Attendance):
             self._join_generation()
         self._register()
 
-    def meet(self, is_sure: bool, to_skip: int) -> list[Arrival]:
+    def meet(self, is_sure: bool, to_skip: int, is_short: bool) -> list[Arrival]:
         while not self._is_superseded:
-            arrivals = super().meet(is_sure, to_skip)
+            arrivals = super().meet(is_sure, to_skip, is_short)
             if arrivals or self._newest <= self._seat.generation:
                 return arrivals
             # Another rank has abandoned a thread that this one never had. This pass belongs with its next.

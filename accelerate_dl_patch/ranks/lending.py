@@ -25,11 +25,12 @@ class PassNote(NamedTuple):
     shard: int
     opened: int = 0  # the moment, or in another thread than the script's the meetings before it
     generation: int = 0  # `Seat.generation`
+    ended: int = 0  # passes over the loader that had ended at that moment
     held: int = 0  # the meetings so far, by which a note that is out of date shows
     steps: int = 0  # that it has handed out
     covered: int | None = None  # the steps that its own batches were enough for, once it has run out
     is_over: bool = False  # whether the last of those has ended the epoch
-    is_committed: bool = False  # whether it will not go on from here without trying to meet the others
+    is_committed: bool = False  # whether it takes this for a pass of all ranks
 
 
 def claims_on_lenders(notes: Mapping[int, PassNote]) -> dict[int, list[Claim]]:

@@ -155,7 +155,7 @@ class SplitFeed(Feed):
         """This rank has one batch left, or none."""
         if self._lender.own_note.covered is None:
             self._lender.note_down(covered=self._steps + len(self.lookahead.items))
-        if self._meet():
+        if self._meet(is_short=True):
             return self._step_together()
         notes = self._look_around()
         self._has_had_company = bool(notes)
@@ -192,10 +192,10 @@ class SplitFeed(Feed):
             self._has_missed_them = True
             self._lender.watch_activity()
 
-    def _meet(self, to_skip: int = 0) -> bool:
+    def _meet(self, to_skip: int = 0, is_short: bool = False) -> bool:
         attendance = self._attendance
         is_sure = self._lender.has_seen_activity or (_all_ranks_read and not attendance.is_threaded)
-        arrivals = attendance.meet(is_sure, to_skip)
+        arrivals = attendance.meet(is_sure, to_skip, is_short)
         self._expects_others = bool(arrivals)
         if not arrivals:
             return False
