@@ -15,7 +15,8 @@ from ..errors import CheckpointError
 from ..messages import warn_once
 from ..state.snapshot import Snapshot
 from . import states
-from .encoding import checked, decode, encode
+from .codecs import checked
+from .encoding import decode, encode
 from .layout import INDEXED, STREAM, Layout
 from .position import Position
 

@@ -7,16 +7,12 @@ scripts call it on the main process alone.
 import functools
 import os
 import shutil
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
-import torch
 
 from ..checkpoint import files, stored
 from ..checkpoint.folder import listing
@@ -33,6 +29,7 @@ from ..state import rng
 from .alive import loaders_to_save
 from .latest import group_to_look, newest_complete, numbered
 from .loading import Loading, Target
+from .random_states import check_random_states, numpy_arrays_allowed
 from .survey import is_one_machine, own_disk_suffices, survey
 
 Method = Callable[..., Any]
@@ -177,45 +174,6 @@ def _delete_oldest(accelerator: Any, newest: Path) -> None:
 # Loading
 
 
-def _numpy_arrays_allowed() -> Any:
-    """Accelerate before 1.1 cannot read its own random states on a torch that defaults to `weights_only`."""
-    needed = [np.ndarray, np.dtype, type(np.dtype(np.uint32)), np.empty(0).__reduce__()[0]]
-    allowed = torch.serialization.get_safe_globals()
-    return torch.serialization.safe_globals([each for each in needed if each not in allowed])  # type: ignore[misc]
-
-
-def _check_random_states(folder: Path, ranks: Sequence[int], own: int) -> None:
-    for rank in ranks:
-        path = folder / f"random_states_{rank}.pkl"
-        if rank == own or not _is_whole_archive(path):
-            _check_random_state(path)
-
-
-def _check_random_state(path: Path) -> None:
-    """Stock passes over a file that it cannot read."""
-    if not path.exists():
-        return
-    try:
-        with _numpy_arrays_allowed():
-            torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        if not _is_whole_archive(path):
-            raise CheckpointError(f"{path} is damaged. Use an earlier checkpoint, or delete the file.") from error
-        explain(
-            f"torch cannot load {path} safely, perhaps because another version of NumPy wrote it. As on stock, random "
-            "draws will differ from the saved run's. To keep them, resume with that run's versions.",
-            any_rank=True,
-        )
-
-
-def _is_whole_archive(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (OSError, zipfile.BadZipFile):
-        return False
-
-
 def patched_load_state(stock: Method) -> Method:
     @functools.wraps(stock)
     def load_state(self: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -232,7 +190,7 @@ def patched_load_state(stock: Method) -> Method:
         random_state = folder / f"random_states_{self.process_index}.pkl"
         # Ranks that do not meet look at each other's files too, so that damage stops them all.
         ranks = [self.process_index] if group.everyone or not is_one_machine() else range(self.num_processes)
-        check = functools.partial(_check_random_states, folder, ranks, self.process_index)
+        check = functools.partial(check_random_states, folder, ranks, self.process_index)
         try:
             loading = Loading(folder, targets, self.process_index, self.num_processes, group, check)
         except CheckpointError:
@@ -240,7 +198,7 @@ def patched_load_state(stock: Method) -> Method:
                 loads.note_load(folder.name, has_worked=False)
             raise
         loads.note_load(folder.name, has_worked=True)
-        with _hiding_our_loaders(self, loading.has_positions), _numpy_arrays_allowed():
+        with _hiding_our_loaders(self, loading.has_positions), numpy_arrays_allowed():
             result = stock(self, str(folder), *args, **kwargs)
         loading.carry_out(self._custom_objects)
         if loading.has_positions:
