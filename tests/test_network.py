@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from itertools import islice
 
 import pytest
@@ -181,7 +182,9 @@ def test_the_process_group_can_be_made_again_on_the_same_port():
             accelerator = make_accelerator()
             seen.append(train(accelerator, accelerator.prepare(unequal_shards())))
             accelerator.wait_for_everyone()
+            group = weakref.ref(dist.group.WORLD)
             dist.destroy_process_group()
+            assert group() is None, "It keeps its store's server alive, with the old keys."
             for state in (AcceleratorState, GradientState, PartialState):
                 state._reset_state()
             time.sleep(0.5 * int(os.environ["RANK"]))  # As on stock, rank 1 must not reach the old server.

@@ -124,24 +124,27 @@ class Board:
         notes = {topic: desk.note() for topic, desk in list(self.desks.items())}
         return Status(counts, self._notes | notes, self.waiting)
 
-    def leave(self) -> None:
-        """The process or its process group is about to end."""
+    def leave(self, linger: bool = False) -> None:
+        """The process or its process group is about to end. With `linger`, the others' threads get to see that."""
         if self._has_left.is_set() or os.getpid() != self._process:
             return
         self._at_exit.cancel()
         self._has_left.set()
         self._thread.join(5)  # It may hang on a store whose machine has gone.
         self.publish()
-        if self.rank != 0:
-            return
-        with suppress(RuntimeError):
-            self.keys.shake_hands()
-            self.keys.add(_WAITERS, _CLOSED)
+        if self.rank == 0:
+            with suppress(RuntimeError):
+                self.keys.shake_hands()
+                self.keys.add(_WAITERS, _CLOSED)
+        if linger:
+            time.sleep(2 * self._interval)
+        # Old passes still refer to this board, and must not keep the store's server alive.
+        self.is_store_gone = True
+        self._group = None
+        self.keys.close()
 
     def _leave_for_good(self) -> None:
-        self.leave()
-        if self.rank == 0 and _rank_zero_holds_the_store():  # Let the others' threads see that it is going.
-            time.sleep(2 * self._interval)
+        self.leave(linger=self.rank == 0 and _rank_zero_holds_the_store())
 
     # The other ranks
 

@@ -61,7 +61,7 @@ class Keys:
     """Values of any size, and counters. No method waits for another rank."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._lasting = dist.PrefixStore("accelerate_dl_patch", store)
+        self._lasting: Any = dist.PrefixStore("accelerate_dl_patch", store)
         self._rank = rank
         self._size = size
         self._ticket = self._lasting.add("tickets", 1)
@@ -93,6 +93,10 @@ class Keys:
         self._store = dist.PrefixStore(prefix, self._lasting)
         self.add("ranks", 1)
         return True
+
+    def close(self) -> None:
+        """Let go of the store. A thread that is still waiting finds an empty one."""
+        self._store = self._lasting = dist.HashStore()
 
     def below(self, prefix: str) -> Any:
         """A store for someone else's keys."""
