@@ -13,9 +13,11 @@ from torch.utils.data import DataLoader
 
 import accelerate_dl_patch
 from accelerate_dl_patch import already_sharded, latest_checkpoint
+from accelerate_dl_patch.ranks.balance import Balancer
 
 from .data import StatefulStream, Stream
 from .harness import (
+    FORK,
     count_no_collectives,
     in_step,
     loads_without_a_random_state,
@@ -228,6 +230,37 @@ def test_a_load_straight_after_a_save_waits_for_the_ranks_that_are_still_saving(
         return next(iter(loader)).item()
 
     assert on_ranks(2, run, timeout=30) == [4, 5]
+
+
+class ReadTogether(StatefulStream):
+    """Its ranks wait for each other as they begin to read, as Mosaic's do."""
+
+    def __iter__(self):
+        self.barrier.wait()
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_ranks_that_knew_different_things_at_the_save_begin_their_reading_together(by_hand, tmp_path):
+    def run(resume):
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(shards(6, 6, kind=ReadTogether))
+        if resume and by_hand:
+            loader.load_state_dict(torch.load(tmp_path / f"state{rank()}"))
+        elif resume:
+            accelerator.load_state(tmp_path)
+        if resume:
+            return len(list(in_step(loader)))
+        Balancer.may_run_out = lambda _: rank() == 0  # as if the ranks' reports had not reached rank 0 by the save
+        for step, _ in enumerate(in_step(loader), 1):
+            if step == 3:
+                accelerator.save_state(tmp_path)
+                torch.save(loader.state_dict(), tmp_path / f"state{rank()}")
+        return None
+
+    ReadTogether.barrier = FORK.Barrier(2)
+    on_ranks(2, run, False, timeout=30)
+    assert on_ranks(2, run, True, timeout=30) == [3, 3]
 
 
 def test_a_pass_without_training_or_collectives_ends_as_on_stock():

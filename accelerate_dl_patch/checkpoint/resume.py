@@ -81,7 +81,7 @@ def decide(saved: Saved, request: Request) -> Resume:
         return _mismatch(resume, request, obstacle)
     if _changes_hands(position, layout):
         return _reshard_stream(resume, saved, request)
-    if None in saved.values():  # A rank without a position replays, and the others wait for that.
+    if layout.mode == BY_THE_DATA and _any_needs_others(saved, layout):
         resume = replace(resume, position=replace(position, needs_others=True))
     if _serves_this_rank(resume, saved, layout):
         return resume
@@ -98,6 +98,13 @@ def _needs_samples(positions: Mapping[int, Position], layout: Layout) -> str | N
         if has_changed_hands or (layout.is_adapted and layout.is_resized_from(position.layout)):
             return "its epoch is spread over different hardware, and this copy lacks the files in its .cache folder"
     return None
+
+
+def _any_needs_others(saved: Saved, layout: Layout) -> bool:
+    """All ranks must give the same answer. One that waited for the rest could hold up their reading, as with Mosaic."""
+    if len(saved) < layout.world:  # This rank cannot see the others' positions.
+        return True
+    return any(each is None or each.needs_others or each.lacks_samples for each in saved.values())
 
 
 def _nearest_rank(positions: Mapping[int, Position], request: Request) -> int:
