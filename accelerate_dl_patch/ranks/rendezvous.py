@@ -183,9 +183,12 @@ class Rendezvous:
                 if 0 in statuses:
                     self._note_blocked_by(statuses[0])
         except BaseException:
-            self._withdraw(key)
+            self._withdraw(key)  # Its value stays, so that the others' errors do not name this rank as absent.
             raise
-        return not self._withdraw(key)
+        has_withdrawn = self._withdraw(key)
+        if has_withdrawn:
+            self._keys.remove(f"{key}/{self.rank}")
+        return not has_withdrawn
 
     def _has_met(self, key: str) -> bool:
         count = self._keys.count(key)
@@ -201,7 +204,6 @@ class Rendezvous:
             return False
         if count <= 0:
             self._keys.delete(key)
-        self._keys.remove(f"{key}/{self.rank}")
         return True
 
     def _conclude(self, key: str, call: Call, combine: Combine) -> Any:
