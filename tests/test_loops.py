@@ -1,9 +1,12 @@
-"""Whole scripts, drawn at random. Uninterrupted they equal stock, and resumed they are exact or have warned."""
+"""Whole scripts, drawn at random. Uninterrupted they equal stock, and resumed they are exact and hear no warning."""
 
 import dataclasses
+import json
+import math
 import os
 import tempfile
 from itertools import islice
+from pathlib import Path
 
 import torch
 from accelerate.utils import set_seed
@@ -35,6 +38,16 @@ LOADERS = {
     "stream": lambda _: DataLoader(SelfShufflingStream(2 * STEPS), 2),
     "stream with state": lambda _: DataLoader(StatefulIteratorStream(2 * STEPS), 2),
 }
+REBUILDABLE = ["shuffled", "by epoch", "stream with state"]  # They share nothing with the loader of the epoch before.
+
+# What a script skips, given the batches of this epoch and of all, and the optimizer steps times the accumulation.
+COUNTS = {
+    "right": lambda done, batches, steps, accumulation: done,
+    "optimizer steps": lambda done, batches, steps, accumulation: math.ceil(done / accumulation),
+    "steps times accumulation": lambda done, batches, steps, accumulation: steps * accumulation % STEPS,
+    "batches of all epochs": lambda done, batches, steps, accumulation: batches,
+}
+WAYS = ["no skip", "skip_first_batches", "one less, and next", "continue", "islice", "next", "continue from epoch 0"]
 
 
 @dataclasses.dataclass
@@ -42,107 +55,160 @@ class Drawn:
     """The first loader is trained on. A reading is a loader's number, and how many batches to take from it."""
 
     loaders: list
-    at_start: list  # readings before the load
-    in_steps: dict  # readings after some steps of each epoch
-    after_epoch: list
-    cap: int | None
-    sets_epoch: bool
-    stateful: bool
-    save: tuple  # the epoch, the step (0 for after the loop), and how many of the readings there come first
+    save: tuple  # the epoch and the step, which is 0 for after the loop and its readings
+    way: str = "skip_first_batches"
+    count: str = "right"
+    at_start: list = ()  # readings before the load
+    before_epochs: list = ()  # and after it
+    in_steps: dict = dataclasses.field(default_factory=dict)  # readings after some steps of each epoch
+    after_epoch: list = ()
+    cap: int | None = None
+    accumulation: int = 1
+    sets_epoch: bool = False
+    stateful: bool = False
+    rebuilds: bool = False
+    prepares_optimizer: bool = True
 
     def run(self, folder=None, resumed=False, stateful=False):
-        accelerator = make_accelerator(stateful, dispatch_batches=False)  # Stock's dispatcher cannot nest.
+        # Stock's dispatcher cannot nest.
+        accelerator = make_accelerator(stateful, dispatch_batches=False, gradient_accumulation_steps=self.accumulation)
         set_seed(0)
         shared = torch.Generator().manual_seed(1)
-        loaders = [accelerator.prepare(LOADERS[name](shared)) for name in self.loaders]
+        loaders = [accelerator.prepare(LOADERS[name](shared)) for name in self.loaders[self.rebuilds :]]
+        loaders = [()] * self.rebuilds + loaders
         weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        optimizer = accelerator.prepare(optimizer) if self.prepares_optimizer else optimizer
         log = []
 
         def read(readings):
             for number, count in readings:
                 log.append([plain(batch) for batch in islice(loaders[number % len(loaders)], count)])
 
-        def pause(epoch, step):
-            readings = self.in_steps.get(step, []) if step else self.after_epoch
-            saves_here = folder is not None and not resumed and (epoch, step) == self.save[:2]
-            read(readings[: self.save[2]] if saves_here else readings)
-            if saves_here:
+        def save_if_due(epoch, step):
+            if folder is not None and not resumed and (epoch, step) == self.save:
                 accelerator.save_state(folder)
+                Path(folder, "counts").write_text(json.dumps([epoch + (not step), step, trained, updates]))
                 log.clear()
-                read(readings[self.save[2] :])
-
-        def train(epoch, done):
-            if self.sets_epoch:
-                loaders[0].set_epoch(epoch)
-            batches = accelerator.skip_first_batches(loaders[0], done) if done and not stateful else loaders[0]
-            for step, batch in enumerate(batches, done + 1):
-                log.append((plain(batch), torch.rand(()).item()))
-                accelerator.backward(weight.sum())
-                pause(epoch, step)
-                if step == self.cap:
-                    break
 
         read(self.at_start)
-        first = 0
+        first = done = trained = updates = 0
         if resumed:
             accelerator.load_state(folder)
-            log.clear()
-            first, done, readings_done = self.save
-            if 0 < done < (self.cap or STEPS):
-                train(first, done)
-            read(self.after_epoch if done else self.after_epoch[readings_done:])
-            first += 1
+            first, done, trained, updates = json.loads(Path(folder, "counts").read_text())
+        read(self.before_epochs)
+        seen_before = log[len(self.at_start) :]
+        log.clear()
+        if done == (self.cap or STEPS):
+            first, done = first + 1, 0
+        to_skip = COUNTS[self.count](done, trained, updates, self.accumulation) if done else 0
+        if self.way == "continue from epoch 0":
+            first, done, to_skip = 0, 0, trained
+
         for epoch in range(first, EPOCHS):
-            train(epoch, 0)
-            pause(epoch, 0)
-        return log
+            if self.rebuilds:
+                loaders[0] = accelerator.prepare(LOADERS[self.loaders[0]](shared))
+            if self.sets_epoch:
+                loaders[0].set_epoch(epoch)
+            source = loaders[0]
+            if to_skip and self.way in ("skip_first_batches", "one less, and next"):
+                drops = self.way == "one less, and next"
+                source, to_skip = accelerator.skip_first_batches(source, to_skip - drops), int(drops)
+            batches = iter(source)
+            if self.way in ("next", "one less, and next"):
+                for _ in range(to_skip):
+                    next(batches)
+            if self.way == "islice":
+                batches = islice(batches, to_skip, None)
+            if "continue" not in self.way:
+                to_skip = 0
+            step = done
+            for batch in batches:
+                if to_skip:
+                    to_skip -= 1
+                    step += self.way == "continue from epoch 0"
+                    continue
+                step += 1
+                trained += 1
+                log.append((plain(batch), torch.rand(()).item()))
+                with accelerator.accumulate(torch.nn.Identity()):
+                    (accelerator.backward if self.prepares_optimizer else torch.Tensor.backward)(weight.sum())
+                    optimizer.step()
+                updates += accelerator.sync_gradients
+                read(self.in_steps.get(step, []))
+                save_if_due(epoch, step)
+                if step == self.cap:
+                    break
+            done = 0
+            read(self.after_epoch)
+            save_if_due(epoch, 0)
+        return log, seen_before
+
+    @property
+    def is_at_epochs_end(self):
+        return self.save[1] in (0, self.cap or STEPS)
+
+    @property
+    def has_unknown_cap(self):
+        """In the first epoch, a `break` may as well be the end of the training."""
+        return self.cap is not None and self.save[0] == 0 and self.is_at_epochs_end and not self.sets_epoch
 
 
 @st.composite
 def scripts(draw):
     readings = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, STEPS, None])), max_size=2)
-    in_steps = draw(st.dictionaries(st.integers(1, STEPS), readings, max_size=2))
-    after_epoch = draw(readings)
-    cap = draw(st.none() | st.integers(1, STEPS - 1))
+    # Before any training is seen, a break on the last batch is taken for the end of an epoch, unlike on stock.
+    early_readings = readings.map(lambda drawn: [(number, count) for number, count in drawn if count != STEPS])
+    way = draw(st.sampled_from(WAYS))
+    goes_through_epochs = way == "continue from epoch 0"
+    cap = None if goes_through_epochs else draw(st.none() | st.integers(1, STEPS - 1))
     step = draw(st.integers(0, cap or STEPS))
-    # A resumed loop cannot go back into the middle of a step, so there the save comes last.
-    readings_first = 2 if step else draw(st.integers(0, 2))
+    loaders = draw(st.lists(st.sampled_from(list(LOADERS)), min_size=1, max_size=3))
+    in_steps = draw(st.dictionaries(st.integers(1, STEPS), readings, max_size=2))
+    # A miscount by hand is put right unless it leads past the epoch's end. A nested pass upsets stock's accumulation.
+    counts = list(COUNTS) if way == "skip_first_batches" else ["right", "optimizer steps"]
+    may_miscount = way in ("skip_first_batches", "continue", "islice", "next") and cap is None
+    accumulation = 1 if in_steps else draw(st.integers(1, 2))
     return Drawn(
-        loaders=draw(st.lists(st.sampled_from(list(LOADERS)), min_size=1, max_size=3)),
-        # Before any training is seen, a break on the last batch is taken for the end of an epoch, unlike on stock.
-        at_start=[(number, count) for number, count in draw(readings) if count != STEPS],
+        loaders=loaders,
+        save=(draw(st.integers(0, 2)), step),
+        way=way,
+        count=draw(st.sampled_from(counts)) if may_miscount else "right",
+        at_start=draw(early_readings),
+        before_epochs=draw(early_readings),
         in_steps=in_steps,
-        after_epoch=after_epoch,
+        # A script that saves before these readings and resumes after them leaves them out itself.
+        after_epoch=[] if step == (cap or STEPS) or goes_through_epochs else draw(readings),
         cap=cap,
+        accumulation=accumulation,
         sets_epoch=draw(st.booleans()),
         stateful=draw(st.booleans()),
-        save=(draw(st.integers(0, 1)), step, readings_first),
+        rebuilds=loaders[0] in REBUILDABLE and not goes_through_epochs and draw(st.booleans()),
+        prepares_optimizer=accumulation > 1 or draw(st.booleans()),
     )
 
 
 def heard_and_seen(script, folder, resumed):
     with messages() as heard:
-        seen = script.run(folder, resumed, script.stateful)
-    return [line for line in heard if "Resuming at" not in line and "no state to seek by" not in line], seen
+        seen, seen_before = script.run(folder, resumed, script.stateful)
+    harmless = ("Resuming at", "Skipping to", "no state to seek by")
+    return [line for line in heard if not any(words in line for words in harmless)], seen, seen_before
 
 
-@settings(max_examples=int(os.environ.get("SCRIPTS", 30)), phases=["explicit", "generate"])
+@settings(max_examples=int(os.environ.get("SCRIPTS", 60)), phases=["explicit", "generate"])
 @given(scripts())
-@example(Drawn(["own sampler"], [], {1: [(0, 1)]}, [], None, False, False, (0, 1, 2)))
-@example(Drawn(["stream"], [], {4: [(0, None)]}, [], None, True, False, (1, 4, 2)))
-@example(Drawn(["stream", "by epoch"], [], {}, [(1, STEPS)], None, True, True, (0, STEPS, 2)))
-@example(Drawn(["shared generator"], [], {}, [(0, None)], 4, False, False, (0, 4, 2)))
-@example(Drawn(["own sampler"], [], {}, [], 3, False, True, (0, 0, 1)))
-def test_a_script_equals_stock_and_resumes_exactly_or_is_told(script):
+@example(Drawn(["own sampler"], (0, 1), in_steps={1: [(0, 1)]}))
+@example(Drawn(["stream"], (1, 4), in_steps={4: [(0, None)]}, sets_epoch=True))
+@example(Drawn(["own sampler"], (0, 0), "no skip", cap=3, stateful=True))
+def test_a_script_equals_stock_and_resumes_exactly(script):
     assert alone(script.run) == alone(script.run, patched=False)
     with tempfile.TemporaryDirectory() as folder:
-        told_at_save, straight = alone(heard_and_seen, script, folder, False)
-        told, resumed = alone(heard_and_seen, script, folder, True)
-    assert resumed == straight or told or told_at_save
-    is_ordinary = script.cap is None and all(number % len(script.loaders) for number, _ in readings_of(script))
-    if is_ordinary:
-        assert (resumed, told) == (straight, [])
-
-
-def readings_of(script):
-    return [*script.after_epoch, *(reading for readings in script.in_steps.values() for reading in readings)]
+        told_at_save, straight, before = alone(heard_and_seen, script, folder, False)
+        told, resumed, before_resume = alone(heard_and_seen, script, folder, True)
+    if script.has_unknown_cap and resumed != straight:
+        assert any("ends its epochs after" in line for line in told)
+        return
+    assert resumed == straight
+    assert told_at_save + told == []
+    if not script.stateful:
+        assert list(map(len, before_resume)) == list(map(len, before))

@@ -61,11 +61,11 @@ def skip(adapter: Any, micro_batches: int) -> Any:
         return adapter
     parts = getattr(adapter, "sp_world_size", None) or len(adapter) // len(loader)
     batches, rest = divmod(micro_batches, parts)
-    resume = core.tracker.resume
-    if rest and resume is not None and resume.position.step == batches + 1:
+    loaded = core.resumer.loaded
+    if rest and loaded is not None and loaded.position.step == batches + 1:
         # The position's last batch has to be read again, even if it ended its epoch, and that is no repetition.
-        core.tracker.iteration = resume.position.epoch
-        core.rules.check = None
+        loader.iteration = loaded.position.epoch
+        core.steer(loaded.position.step)
     adapter.iter = iter(starting_at(loader, batches))
     adapter.micro_batches.clear()
     for _ in islice(adapter, rest):
@@ -101,7 +101,7 @@ def before_window(iterator: Iterator[Any]) -> None:
     if not is_adapter(adapter):
         return
     note(adapter)
-    tracker = adapter.dl.patch_core.tracker
-    current = tracker.latest
-    if current in tracker.open and current.finished and not adapter.micro_batches:
+    progress = adapter.dl.patch_core.progress
+    current = progress.latest
+    if current in progress.open and current.finished and not adapter.micro_batches:
         next(adapter, None)

@@ -4,11 +4,12 @@ A loader reads ahead, and its workers further still, but a position always descr
 It is plain data: `stored.py` turns it into what a checkpoint holds, and `resume.py` decides what loading it means.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..state.rng import RngState
 from .layout import Layout
+from .loop import Loop
 from .states import AdaptedCursor, CarryOver, Cursor, Start, StreamCursor
 
 
@@ -51,6 +52,7 @@ class Position:
     window: int = 0  # the most batches that it fetched ahead of training on them, as for accumulation
     untrained: int = 0  # batches that it had been given, but had yet to train on
     capped: bool = False  # whether it breaks off every epoch at this step
+    loop: Loop = field(default_factory=Loop)
 
     @property
     def next_epoch(self) -> int:

@@ -5,7 +5,7 @@
 
 Three things cannot be known from positions and layouts, and are found out later. `saving/loading.py` makes a borrowed
 position exact if the ranks turn out to be seeded alike. A source may find, once it reads, that its order has changed.
-And `loaders/script_rules.py` drops the position if the script begins another epoch.
+And `loaders/resume.py` drops the position if the script begins another epoch.
 """
 
 from collections.abc import Mapping

@@ -70,7 +70,7 @@ class Prepared:
     def has_replayed(self, skipped: int) -> bool:
         """Whether the loop that is running got to its first batch by reading the epoch again."""
         if isinstance(self.loader, Loader):
-            reader = self.loader.patch_core.tracker.open[-1].reader
+            reader = self.loader.patch_core.progress.open[-1].reader
             return reader is not None and reader.replays
         dataset = getattr(self.loader, "dataset", None)
         return skipped > 0 and isinstance(dataset, IterableDataset) and not declares_state(dataset)

@@ -1,37 +1,56 @@
 """What the script is seen to do, over all of its loaders.
 
 A loader cannot tell by itself whether it is trained on, evaluated on or only peeked at. But `accelerator.backward` and
-the optimizer's step report here, and the loops that are open show which are nested.
+every optimizer's step report here, and the loops that are open show which batches are meant.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..ranks import progress
 from .passes import Pass
 
 
+class Training(NamedTuple):
+    """One call that trains, as it concerns one pass."""
+
+    is_update: bool  # whether an optimizer steps
+    is_joint: bool  # whether it goes through Accelerate, and so all ranks make it
+    is_innermost: bool  # False for a pass with a newer one beside it, such as an iterator left over from a peek
+
+
 @dataclass
 class Activity:
-    open: dict[Pass, Callable[[Pass, bool], None]] = field(default_factory=dict)  # with whom to tell of training
+    open: dict[Pass, Callable[[Pass, Training], None]] = field(default_factory=dict)  # with whom to tell of training
     has_trained: bool = False
+    last_epoch: tuple[int, int] = (
+        0,
+        0,
+    )  # of the latest pass to end: its loader's number, and its steps if it was whole
 
 
 activity = Activity()
 
 
-def note_training() -> None:
+def note_training(is_update: bool, is_joint: bool = True) -> None:
     """The batches that have been handed out since the last call are trained on."""
     if torch.compiler.is_compiling():
         return
     activity.has_trained = True
-    progress.calls[progress.TRAINING] += 1
-    fresh = [each for each in activity.open if each.handed_out and each.trained_step != each.step]
-    for each in fresh:
-        # An iterator that is left over from a peek is older than the training loop.
-        activity.open[each](each, each is fresh[-1])
-        if each.trained_step is None and each.on_first_training is not None:
-            each.on_first_training(each)
-        each.trained_step = each.step
+    progress.calls[progress.TRAINING] += is_joint
+    begun = [each for each in activity.open if each.handed_out]
+    fresh = [each for each in begun if each.trained_step != each.step]
+    for each in begun:
+        is_innermost = not fresh or each is fresh[-1]
+        activity.open[each](each, Training(is_update, is_joint, is_innermost))
+
+
+@cache
+def watch_optimizers() -> None:
+    """Those that the script has not prepared, too."""
+    register_optimizer_step_pre_hook(lambda *_: note_training(is_update=True, is_joint=False))

@@ -1,6 +1,6 @@
 """What the sharding and the dispatching loader have in common: the loop, and stock's interface.
 
-The loop takes steps from a feed and hands them out. `script_rules.py` plans where each pass begins, and `core.py` saves
+The loop takes steps from a feed and hands them out. `resume.py` plans where each pass begins, and `core.py` saves
 and loads.
 """
 
@@ -13,7 +13,7 @@ from accelerate.state import GradientState
 
 from ..batches import guess_rows, to_device
 from ..checkpoint import stored
-from ..messages import begin_resume, script_line, warn_once
+from ..messages import begin_resume, warn_once
 from ..ranks import loads
 from ..ranks.lookahead import Lookahead
 from ..settings import settings
@@ -21,17 +21,19 @@ from ..sources import source_for
 from ..sources.adapted import LoaderAdapter
 from ..sources.contract import Sharding
 from ..state import rng
+from . import sites
 from .core import LoaderCore
 from .facade import Facade, as_torchdata
-from .passes import Pass, Plan
+from .passes import Opener, Pass, Plan
 from .spread import Spread
+from .stand_ins import with_stand_ins
 
 
 class Loader(Facade):
     patch_core: LoaderCore
     skip_batches: int
     _first_step: int | None = None  # set by `skip_first_batches`
-    _steps_skipped = 0  # the same, counted in today's steps if the checkpoint has been resized
+    _steps_skipped = 0  # that this leaves out, which differs after a miscount or a resize
 
     def _set_up(
         self, spread: Spread, stateful: bool, skip_batches: int, drop_last: bool, non_blocking: bool, iteration: int
@@ -62,41 +64,58 @@ class Loader(Facade):
     # The loop
 
     def __iter__(self) -> Iterator[Any]:
+        return self._batches(sites.here())
+
+    def _batches(self, iter_called: sites.Stack) -> Iterator[Any]:
         core = self.patch_core
-        tracker = core.tracker
+        resumer = core.resumer
         loads.check_agreement()
         core.finish_load()
-        plan = core.rules.plan(self._skip_to(), core.layout, core.source.continues_after_break)
-        if plan is None:
-            return
-        current = self._open_pass(plan)
+        opener = Opener(iter_called, sites.here())
+        plan = resumer.plan(self._skip_to(), opener)
+        device = self._target_device()
+        handed_out = 0
+        while plan is not None:
+            current = self._open_pass(plan, opener)
+            steps = self._steps(current)
+            if plan.stand_ins is not None:
+                steps = with_stand_ins(steps, current, plan.stand_ins)
+            plan = None
+            try:
+                for batch in steps:
+                    yield batch if device is None else to_device(batch, device, self._non_blocking)
+                    handed_out += 1
+                    if current not in core.progress.open and current.trained_step is not None:
+                        core.go_on_after_load(current)
+                    if resumer.loaded is not None and (plan := resumer.plan_anew(current, handed_out)):
+                        break
+            finally:
+                self._close_pass(current)
+            if plan is not None:
+                resumer.turn_back()
+
+    def _steps(self, current: Pass) -> Iterator[Any]:
+        core = self.patch_core
+        progress = core.progress
         feed = current.feed
-        try:
-            current.start(core.spread.common_seed())
-            device = self._target_device()
-            while not current.finished:
-                step = current.rerun_step() if current.step < current.rerun_until else feed.step()
-                if step is None:
-                    current.finished = current.step > 0
-                    tracker.advance(current)
-                    break
-                batch, keep, is_last, remainder = step
-                current.keep = keep
-                current.finished = is_last
-                current.step += 1
-                if device is not None:
-                    batch = to_device(batch, device, self._non_blocking)
-                if tracker.latest is not current:
-                    tracker.advance(current)
-                if current.finished:
-                    self._note_last_batch(current, batch, remainder)
-                yield batch
-                if current not in tracker.open and current.trained_step is not None:
-                    core.go_on_after_load(current)
-            current.exhausted = True
-            core.spread.compare_orders(current)  # also here, for a script that is not seen to train
-        finally:
-            self._close_pass(current)
+        current.start(core.spread.common_seed())
+        while not current.finished:
+            step = current.rerun_step() if current.step < current.rerun_until else feed.step()
+            if step is None:
+                current.finished = current.step > 0
+                progress.advance(current)
+                break
+            batch, keep, is_last, remainder = step
+            current.keep = keep
+            current.finished = is_last
+            current.step += 1
+            if progress.latest is not current:
+                progress.advance(current)
+            if current.finished:
+                self._note_last_batch(current, batch, remainder)
+            yield batch
+        current.exhausted = True
+        core.spread.compare_orders(current)  # also here, for a script that is not seen to train
 
     def _skip_to(self) -> int | None:
         """None for plain iteration."""
@@ -104,10 +123,10 @@ class Loader(Facade):
             return self._first_step
         return self.skip_batches or None
 
-    def _open_pass(self, plan: Plan) -> Pass:
+    def _open_pass(self, plan: Plan, opener: Opener) -> Pass:
         core = self.patch_core
         source = core.source
-        previous = core.tracker.latest
+        previous = core.progress.latest
         lookahead = Lookahead()
         if source.continues_after_break and previous is not None and not previous.finished:
             lookahead = previous.feed.lookahead
@@ -115,10 +134,10 @@ class Loader(Facade):
         # Every rank has to take part, whether it resumes or not. One that does keeps the draws that it has loaded.
         with rng.Rerun(rng.capture()).active() if plan.resume else nullcontext():
             self._synchronize()
-        source.set_epoch(core.tracker.iteration, asked=False)
-        current = Pass(core.tracker.iteration, source, feed, plan)
+        source.set_epoch(core.progress.iteration, asked=False)
+        current = Pass(core.progress.iteration, source, feed, plan, opener)
         current.on_first_training = core.spread.compare_orders
-        core.rules.open(current, source.is_steered_by_script)
+        core.resumer.begin(current)
         self.begin()
         return current
 
@@ -133,10 +152,10 @@ class Loader(Facade):
         if left.finished or not core.source.continues_after_break:
             left.feed.lookahead.close()
         left.feed.close()
-        core.rules.close(left)
-        tracker = core.tracker
-        if tracker.open and tracker.latest is tracker.open[-1]:
-            self.end_of_dataloader = tracker.open[-1].finished
+        core.resumer.close(left)
+        progress = core.progress
+        if progress.open and progress.latest is progress.open[-1]:
+            self.end_of_dataloader = progress.open[-1].finished
         self.end()
 
     # Stock's interface
@@ -159,24 +178,22 @@ class Loader(Facade):
 
     def set_epoch(self, epoch: int) -> None:
         core = self.patch_core
-        core.tracker.iteration = epoch
-        if not core.source.continues_after_break:
-            core.rules.on_set_epoch()
+        epoch -= core.resumer.epoch_shift
+        core.progress.set_epoch(epoch, core.source.continues_after_break)
+        core.resumer.set_epoch(epoch)
         core.source.set_epoch(epoch)
 
     @property
     def iteration(self) -> int:
-        return self.patch_core.tracker.iteration
+        return self.patch_core.progress.iteration
 
     @iteration.setter
     def iteration(self, epoch: int) -> None:
-        self.patch_core.tracker.iteration = epoch
+        self.patch_core.progress.iteration = epoch
+        self.patch_core.resumer.set_epoch(epoch)
 
     def __len__(self) -> int:
-        whole = self._whole_length()
-        if not self._first_step:
-            return whole
-        return max(whole - self._steps_skipped, 0)
+        return max(self._whole_length() - self._steps_skipped, 0)
 
     def __bool__(self) -> bool:
         return not hasattr(self.base_dataloader, "__len__") or len(self) > 0
@@ -202,7 +219,7 @@ class Loader(Facade):
 
         @wraps(found)
         def warning(*args: Any, **kwargs: Any) -> Any:
-            latest = self.patch_core.tracker.latest
+            latest = self.patch_core.progress.latest
             if latest is not None and latest.feed.lookahead.items:
                 warn_once(
                     f"The prepared loader has read ahead, so {name}() is off by those batches. Use "
@@ -229,14 +246,11 @@ def read_from(loader: Loader, base: Any, sharding: Sharding) -> None:
 def starting_at(loader: Loader, asked: int) -> Loader:
     """A loader whose passes begin at step `asked`, and which shares all else with `loader`."""
     core = loader.patch_core
-    rules = core.rules
     if core.source.jumps:  # As on stock, two skips over map-style data add up.
         asked += vars(loader).get("_first_step", 0)
-    step = rules.step_to_skip_to(asked)
-    if rules.check is not None:
-        rules.check.skip_line = script_line()
+    loaded = core.resumer.loaded
     view = object.__new__(type(loader))
-    vars(view).update(vars(loader), _first_step=step, skip_batches=step, end_of_dataloader=False, remainder=-1)
+    vars(view).update(vars(loader), _first_step=asked, skip_batches=asked, end_of_dataloader=False, remainder=-1)
     vars(view).update(_original=loader)  # The script holds that for as long as it holds the view.
-    vars(view).update(_steps_skipped=core.tracker.steps_skipped(step, core.layout))
+    vars(view).update(_steps_skipped=asked if loaded is None else loaded.steps_left_out_by(asked))
     return view

@@ -18,10 +18,12 @@ from ..messages import explain
 from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources.contract import Source
+from .activity import watch_optimizers
+from .loaded import Loaded
 from .passes import Pass
-from .script_rules import ScriptRules
+from .progress import Progress
+from .resume import Resumer
 from .spread import Spread
-from .tracker import Tracker
 
 
 class LoaderCore:
@@ -29,10 +31,11 @@ class LoaderCore:
 
     def __init__(self, spread: Spread, iteration: int) -> None:
         self.spread = spread
-        self.tracker = Tracker(iteration)
-        self.rules = ScriptRules(self.tracker)
+        self.progress = Progress(iteration)
+        self.resumer = Resumer(self.progress)
         self.is_abandoned = False  # whether the script has been found to hold the loader no more
-        self._to_inherit: tuple[Resume, Collection[Any]] | None = None  # from a load inside the training loop
+        self._to_inherit: Loaded | None = None  # from a load inside the training loop
+        watch_optimizers()
 
     @property
     def layout(self) -> Layout:
@@ -42,24 +45,28 @@ class LoaderCore:
 
     def position_later(self) -> Callable[[], Position]:
         """The position as of now, worked out only when the result is called."""
-        current = self.rules.pass_to_save(self.source.continues_after_break)
-        resume = self.tracker.resume
-        if current is None and resume is not None and self._is_still_at(resume.position):
-            return lambda: resume.position
+        progress = self.progress
+        current = progress.pass_to_save(self.source.continues_after_break)
+        loaded = self.resumer.loaded
+        if loaded is not None and self._is_still_at(loaded, current):
+            return lambda: loaded.position
         if current is None:
             self.finish_load()
-            fresh = Position(self.tracker.iteration, layout=self.layout, carry_over=self.source.carry_over())
-            return lambda: self.rules.with_loop_facts(fresh, None)
+            fresh = Position(self.progress.iteration, layout=self.layout, carry_over=self.source.carry_over())
+            return lambda: progress.with_habits(fresh, None)
         later = current.position_later()
 
         def position() -> Position:
             whole = replace(later(), layout=self.layout, carry_over=self.source.carry_over())
-            return self.rules.with_loop_facts(whole, current)
+            return progress.with_habits(whole, current)
 
         return position
 
-    def _is_still_at(self, loaded: Position) -> bool:
-        return self.tracker.iteration in (loaded.epoch, loaded.next_epoch)
+    def _is_still_at(self, loaded: Loaded, current: Pass | None) -> bool:
+        position = loaded.position
+        if position.trains and not self.source.continues_after_break:  # Until it trains, no pass counts.
+            return loaded.epoch <= position.next_epoch
+        return current is None and self.progress.iteration in (position.epoch, position.next_epoch)
 
     def position(self) -> Position:
         return self.position_later()()
@@ -68,7 +75,7 @@ class LoaderCore:
         """What the other ranks' files of the same save must agree with."""
         if not self.spread.keeps_ranks_in_step() or position.trains is False:
             return LoaderStep(number, 0, 0)
-        return LoaderStep(number, self.rules.steps_trained, position.step if position.is_mid_epoch else 0)
+        return LoaderStep(number, self.progress.joint_steps, position.step if position.is_mid_epoch else 0)
 
     # Loading
 
@@ -85,7 +92,7 @@ class LoaderCore:
         if stored.is_position(state):
             return stored.from_dict(state)
         if stock.is_stock_state(state):
-            return stock.position_of(state, self.tracker.iteration, self.layout)
+            return stock.position_of(state, self.progress.iteration, self.layout)
         found = f"a dict with the keys {list(state)}" if hasattr(state, "keys") else type(state).__name__
         raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
 
@@ -102,10 +109,11 @@ class LoaderCore:
     def resume(self, resume: Resume, registered: Collection[Any] = ()) -> None:
         """Carry out what `decide` has returned."""
         position = resume.position
-        self._to_inherit = None if position.carry_over is None else (resume, registered)
-        if not self.rules.is_in_training_loop:  # Such a loop may go on, so its sampler and dataset must not change yet.
+        loaded = Loaded(resume, self.source, self.layout, registered)
+        self._to_inherit = loaded
+        if not self.progress.is_in_training_loop:  # It may go on, so its sampler and dataset must not change yet.
             self.finish_load()
-        self.rules.load(resume, self.layout)
+        self.resumer.arm(loaded)
         if resume.outcome is Outcome.RESTART:
             explain(
                 f"The checkpoint does not fit this loader ({resume.reason}), so epoch {position.epoch} starts again."
@@ -119,21 +127,27 @@ class LoaderCore:
         elif resume.outcome is Outcome.SEEK and resume.reason and position.trains is not False:
             explain(f"This checkpoint may not resume exactly: {resume.reason}.", any_rank=True)
 
+    def steer(self, step: int | None, window: int | None = None) -> None:
+        """After a load, for a caller that knows its place. It calls the position `step`, and cannot miss it."""
+        self.resumer.check = None
+        if self.resumer.loaded is not None:
+            self.resumer.loaded.steer(step, window)
+
     def finish_load(self) -> None:
         """Give the source the carry-over of the latest load, if it has yet to get that."""
         if self._to_inherit is not None:
-            self.source.inherit(*self._to_inherit)
+            self._to_inherit.inherit()
             self._to_inherit = None
 
     def go_on_after_load(self, current: Pass) -> None:
         self._to_inherit = None
-        self.rules.go_on_after_load(current)
+        self.resumer.go_on_after_load(current)
 
     # For `gather_for_metrics`
 
     def real_rows(self) -> RealRows | None:
         """None if the padding is not known."""
-        current = self.tracker.latest
+        current = self.progress.latest
         if current is None or not self.source.knows_padding:
             return None
         if current.last_rows is None:

@@ -7,6 +7,7 @@ A resumed pass repeats some of the saved run's reading, at least the batch that 
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..batches import fingerprint
 from ..checkpoint.position import InEpoch, Position
@@ -15,6 +16,23 @@ from ..messages import inform, warn_unless_explained
 from ..ranks.feed import Feed, Step
 from ..sources.contract import Opening, Reader, Source
 from ..state import rng
+from .sites import Stack
+
+
+class Opener(NamedTuple):
+    """Where the script was at the two calls that begin a pass."""
+
+    iter: Stack
+    next: Stack
+
+
+class StandIns(NamedTuple):
+    """For `stand_ins.py`."""
+
+    number: int  # of batches that the script may skip by itself
+    window: int  # batches that it takes before it trains on them
+    fills_window: bool  # whether they are due even if the epoch ends inside the first window
+    end: int | None = None  # the step at which the script breaks off its epochs
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,15 @@ class Plan:
     replay: int = 0  # steps that this rank reads on its own, in place of a seek
     advance: int = 0  # steps that all ranks pass over from there
     is_skip: bool = False  # whether `skip_first_batches` has asked for `first_step`
+    follows_load: bool = False  # whether the loader is armed with a position
+    is_loop: bool = False  # whether this is known to be the loop that the saved run trained in
+    is_prelude: bool = False  # whether it is known to be one that the saved run made before its epochs
+    stand_ins: StandIns | None = None
+
+    @classmethod
+    def from_top(cls, asked: int | None) -> "Plan":
+        """`asked` is None for plain iteration."""
+        return cls(asked or 0, advance=asked or 0, is_skip=asked is not None)
 
     @property
     def position(self) -> Position | None:
@@ -34,7 +61,8 @@ class Plan:
 
 
 class Pass:
-    def __init__(self, epoch: int, source: Source, feed: Feed, plan: Plan) -> None:
+    def __init__(self, epoch: int, source: Source, feed: Feed, plan: Plan, opener: Opener) -> None:
+        self.opener = opener
         self.epoch = epoch
         self.feed = feed
         self.plan = plan
@@ -45,8 +73,11 @@ class Pass:
         self.keep: float | None = None  # `Item.keep` of the latest batch
         self.last_rows: int | None = None
         self.trained_step: int | None = None  # the latest step that the script was seen to train on
+        self.updated_step: int | None = None  # the latest one after which an optimizer stepped
+        self.is_training_loop = False
         self.on_first_training: Callable[[Pass], None] | None = None
         self.is_nested = False  # in a pass over another loader
+        self.follows_steps = 0  # of the whole pass just before it, if that was over a loader that is prepared earlier
         self._source = source
         position = plan.position
         self._saved = None if position is None else position.in_epoch
@@ -129,7 +160,8 @@ class Pass:
         note = plan.seek and self._source.seeking_note()
         if note:
             how = f"{how}; {note}"
-        inform(f"Resuming at epoch {self.epoch}, step {plan.first_step}: {how}.")
+        where = f"Resuming at epoch {self.epoch}," if plan.resume else "Skipping to"
+        inform(f"{where} step {plan.first_step}: {how}.")
 
     def rerun_step(self) -> Step | None:
         """A step that the saved run has taken already, for a script that skips by `continue`."""

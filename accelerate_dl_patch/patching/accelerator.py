@@ -99,12 +99,21 @@ def warning_of_back_ends(save_state: Method) -> Method:
     return method
 
 
-def noting_training(stock: Method) -> Method:
-    """For `backward` and an optimizer's `step`, which show that a loader's batches are trained on."""
-
+def noting_backward(stock: Method) -> Method:
     @functools.wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        note_training()
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        note_training(is_update=False)
         return stock(*args, **kwargs)
 
-    return method
+    return backward
+
+
+def noting_step(stock: Method) -> Method:
+    """Scripts count a step that mixed precision leaves out, although torch's optimizer never hears of it."""
+
+    @functools.wraps(stock)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        note_training(is_update=self.gradient_state.sync_gradients)
+        return stock(self, *args, **kwargs)
+
+    return step

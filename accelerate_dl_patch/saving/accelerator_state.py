@@ -269,8 +269,8 @@ def patched_prepare_data_loader(stock: Method) -> Method:
         is_new = isinstance(loader, Loader) and len(self._dataloaders) > place
         if not is_new:
             return loader
-        was_served = loading.serve_late(_target(loader), place, self._custom_objects)
-        if was_served:
+        was_saved = loading.serve_late(_target(loader), self._custom_objects)
+        if was_saved:
             rng.restore(loaded_draws)  # Stock has drawn a seed for the sampler, as it had before the save.
         return loader
 

@@ -16,14 +16,21 @@ _FEW = 4  # loaders, for which finding out is not worth a collection of garbage
 def loaders_to_save(prepared: list[Any]) -> dict[int, Loader]:
     """By their places among the patch's loaders. `prepared` is the accelerator's own list."""
     in_use = [place for place, loader in enumerate(prepared) if _is_in_use(loader)]
-    if len(in_use) > _FEW:
+    # A resumed script must not be given the position of a loader that it had finished with.
+    trained = [place for place in in_use if prepared[place].patch_core.progress.habits.trains]
+    is_any_over = any(not prepared[place].patch_core.progress.open for place in trained)
+    if len(in_use) > _FEW or (len(trained) > 1 and is_any_over):
         _mark_the_abandoned(prepared, in_use)
     ours = [loader for loader in prepared if isinstance(loader, Loader)]
-    abandoned = [loader for loader in ours if loader.patch_core.is_abandoned]
     # A script may save just after the function that has trained on a loader has returned.
-    trained = [loader for loader in abandoned if loader.patch_core.rules.may_be_trained_on]
-    last = max(trained or abandoned, key=lambda loader: loader.patch_core.rules.closed_at, default=None)
+    last = max(ours, key=_recency, default=None)
     return {place: loader for place, loader in enumerate(ours) if _is_in_use(loader) or loader is last}
+
+
+def _recency(loader: Loader) -> tuple[bool, bool, int]:
+    progress = loader.patch_core.progress
+    may_be_trained_on = bool(progress.habits.trains) or not progress.is_training_visible
+    return may_be_trained_on, bool(progress.open), progress.closed_at
 
 
 def _is_in_use(loader: Any) -> bool:

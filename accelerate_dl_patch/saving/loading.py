@@ -164,16 +164,19 @@ class Loading:
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def serve_late(self, target: Target, place: int, registered: Collection[Any]) -> bool:
-        """Give a loader that is prepared after the load its position, if one is waiting."""
-        number = match_late(target.core.layout, place, self._waiting)
-        if number is None:
+    def serve_late(self, target: Target, registered: Collection[Any]) -> bool:
+        """Give a loader that is prepared after the load its position. Returns whether the saved run had made it."""
+        numbers = match_late(target.core.layout, self._waiting)
+        if not numbers:
             return False
-        del self._waiting[number]
-        (resume,) = self._decide([(target, number)])
+        *_, position = [self._waiting.pop(number) for number in numbers]
+        (resume,) = self._decide([(target, numbers[-1])])
         assert resume is not None
+        is_for_next_epoch = position.loop.is_rebuilt and not position.is_mid_epoch
+        if is_for_next_epoch:  # The saved run would have made this loader anew too.
+            resume = replace(resume, position=replace(resume.position, carry_over=None))
         target.core.resume(resume, registered)
-        return True
+        return not is_for_next_epoch
 
 
 def _check_folder(folder: Path, rank: int) -> None:

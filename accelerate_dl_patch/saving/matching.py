@@ -36,17 +36,17 @@ def match(layouts: Sequence[Layout], saved: Mapping[int, Position]) -> dict[int,
     return pairs
 
 
-def match_late(layout: Layout, place: int, waiting: Mapping[int, Position]) -> int | None:
-    """The same for a loader that is prepared after the load, as the script's `place`th."""
+def match_late(layout: Layout, waiting: Mapping[int, Position]) -> list[int]:
+    """For a loader that is prepared after the load: the numbers that it stands for. The last has its position."""
     resemblances = {number: _resemblance(layout, position) for number, position in waiting.items()}
     best = max(resemblances.values())
-    alike = [number for number, resemblance in resemblances.items() if resemblance == best]
-    if not best[0]:
-        return None
-    if len(alike) == 1:
-        return alike[0]
-    # A script that prepares a new loader for each epoch has saved all of them, and goes on with the last.
-    in_use = [number for number in alike if waiting[number].is_mid_epoch and waiting[number].trains is not False]
-    if in_use:
-        return in_use[-1]
-    return place if place in alike and not all(waiting[number].trains for number in alike) else None
+    alike = sorted(number for number, resemblance in resemblances.items() if resemblance == best and best[0])
+    # A script that prepares a new loader for each epoch, and keeps the old ones, goes on with the last.
+    rebuilt = [number for number in alike if waiting[number].loop.is_rebuilt]
+    if rebuilt and rebuilt[0] == alike[0]:
+        return rebuilt
+    is_recorded = all(waiting[number].loop.totals is not None for number in alike)
+    interrupted = [number for number in alike if waiting[number].is_mid_epoch and waiting[number].trains is not False]
+    if interrupted and not is_recorded:
+        return [number for number in alike if number <= interrupted[-1]]
+    return alike[:1]

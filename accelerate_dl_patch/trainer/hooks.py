@@ -31,6 +31,7 @@ HOOKS = {
     "get_eval_dataloader": (),
     "get_batch_samples": ("epoch_iterator", "num_batches"),
 }
+_NEWER_HOOKS = ("get_resumed_dataloader",)  # which older versions lack
 _CALLED = {"_evaluate": ("trial", "ignore_keys_for_eval")}
 _EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_save")  # of its callback handler
 
@@ -61,7 +62,8 @@ def patched_train(stock: Method) -> Method:
 
 @contextmanager
 def _hooked(trainer: Any, hooks: Any) -> Iterator[None]:
-    targets = [(trainer, name) for name in HOOKS] + [(trainer.callback_handler, name) for name in _EVENTS]
+    names = [*HOOKS, *(name for name in _NEWER_HOOKS if hasattr(trainer, name))]
+    targets = [(trainer, name) for name in names] + [(trainer.callback_handler, name) for name in _EVENTS]
     with ExitStack() as undo:
         for owner, name in targets:
             if hook := getattr(hooks, name.lstrip("_"), None):

@@ -20,6 +20,11 @@ class Place(NamedTuple):
     epoch: int
     steps: int  # of the optimizer, in that epoch
 
+    def moved_by(self, steps: int, budget: "Budget") -> "Place":
+        if not budget.has_length:
+            return Place(self.epoch, max(self.steps + steps, 0))
+        return Place(*divmod(max(self.epoch * budget.steps_per_epoch + self.steps + steps, 0), budget.steps_per_epoch))
+
 
 class Budget:
     """The tuple that `set_initial_training_values` returns. Its middle differs from version to version."""

@@ -7,13 +7,17 @@ Trainer still calls `skip_first_batches` itself. These hooks load the position, 
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..backends import ulysses
 from ..checkpoint import stored
+from ..checkpoint.position import Position
 from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
+from ..loaders.detours import detour
+from ..loaders.loaded import Loaded
 from ..messages import explain, warn_once
 from ..ranks.group import Group
 from ..ranks.loads import LOAD_THE_CHECKPOINT
@@ -46,6 +50,7 @@ class Resuming:
         self.steering: Steering | None = None
         self._draws: rng.RngState | None = None
         self._has_restored_draws = False
+        self._first_step = 0  # the global step with which this run began
 
     def inner_training_loop(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
         self._begin(kwargs)  # It is called again for each batch size that `auto_find_batch_size` tries.
@@ -87,12 +92,10 @@ class Resuming:
             )
             return
         loading.carry_out()
-        core.rules.check = None  # Trainer is steered to the position, and cannot miss it.
         self.run = stored.as_record(loading.run, Run)
         self.steering = steer(resume, self.run, core.layout, budget, args, ulysses.parts_under(self._trainer))
         ulysses.on_trainer_resume(core, self.run.parts_left)
-        if self.steering.loader_step is not None:
-            core.tracker.relabel(self.steering.loader_step)
+        core.steer(self.steering.loader_step, args.gradient_accumulation_steps)
         if self.run.processes == accelerator.num_processes:
             self._draws = loading.draws(self.run.window_rng or self.run.rng)
         _warn_of_lost_generations(args, self.run)
@@ -100,9 +103,43 @@ class Resuming:
     def load_callback_state(self, stock: Method) -> None:
         """Trainer has just read its state, and is about to work out its place."""
         stock()
-        if self.steering is not None:
-            state = self._trainer.state
-            state.global_step = SteeredStep(state.global_step, self.steering.place)
+        if self.steering is None or self.run is None or self.budget is None:
+            return
+        state = self._trainer.state
+        if edited_by := state.global_step - self.run.global_step:  # as people do to get past a loss spike
+            self.steering = replace(self.steering, place=self.steering.place.moved_by(edited_by, self.budget))
+        self._first_step = state.global_step
+        state.global_step = SteeredStep(state.global_step, self.steering.place)
+        if (
+            (loaded := self._loaded()) is not None
+            and self.steering.place.steps
+            and ulysses.parts_under(self._trainer) == 1
+        ):
+            loaded.is_stateful = False  # Trainer will ask for the position. A callback's own pass starts at the top.
+
+    def _loaded(self) -> Loaded | None:
+        return None if self.loader is None else self.loader.patch_core.resumer.loaded
+
+    def get_resumed_dataloader(self, stock: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """A subclass may skip in a way of its own, or leave that to the loader."""
+        loaded = self._loaded()
+        if loaded is None:
+            return stock(dataloader, *args, **kwargs)
+        loaded.expect_training_loop(skips_by_hand=True)
+        rest = stock(dataloader, *args, **kwargs)
+        loaded.expect_training_loop(skips_by_hand=rest is not dataloader)
+        return rest
+
+    def position_elsewhere(self, has_ended_epoch: bool) -> Position | None:
+        """If a subclass has made another loader for the rest of the epoch, only Trainer's count says where that is."""
+        loaded = self._loaded()
+        steps = self._trainer.state.global_step - self._first_step
+        if loaded is None or self.loader is None or self.steering is None or self.budget is None or not steps:
+            return None
+        epoch, before = self.steering.place
+        step = (before + steps) * self._trainer.args.gradient_accumulation_steps
+        is_last = self.budget.has_length and step >= self.budget.batches_per_epoch
+        return Position(epoch, step, has_ended_epoch or is_last, layout=self.loader.patch_core.layout, trains=True)
 
     def on_train_begin(self, stock: Method, args: Any, state: Any, control: Any) -> Any:
         if self.steering is not None and self.budget is not None:
@@ -135,6 +172,7 @@ class Resuming:
 
     def _restore_draws(self) -> None:
         self._has_restored_draws = True
+        detour.undo()
         self._stock_load_rng_state(self._checkpoint)  # also for the devices that only Trainer knows
         if self._draws is not None:
             rng.restore(self._draws)

@@ -122,7 +122,9 @@ class Saving:
             return
         accelerator = self._trainer.accelerator
         window = self._open_window()
-        position = window.position() if window else loader.patch_core.position()
+        position = self._resuming.position_elsewhere(self._has_ended_epoch)
+        if position is None:
+            position = window.position() if window else loader.patch_core.position()
         run = self._run(position, window)
         rank = accelerator.process_index
         self._save = files.Save(folder, rank, accelerator.num_processes, {0: position}, run, public_run=_public(run))

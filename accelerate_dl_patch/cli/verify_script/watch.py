@@ -87,7 +87,7 @@ class Watcher:
         try:
             with closing(original(loader)) as batches:
                 for batch in batches:
-                    current = loader.patch_core.tracker.latest
+                    current = loader.patch_core.progress.latest
                     if current is not None:
                         self._untrained.append((loop, Batch(current.epoch, current.step, checksums_of(batch))))
                     yield batch

@@ -1,0 +1,166 @@
+"""Watching how the script trains on one loader, so that a checkpoint can say so. `checkpoint/loop.py` is the record."""
+
+from dataclasses import replace
+from typing import Any
+from weakref import WeakSet
+
+from ..checkpoint.loop import Loop, Site, Totals
+from ..checkpoint.position import Position
+from . import sites
+from .activity import Training
+from .passes import Opener, Pass
+
+MOST_WINDOW = 64  # batches that a resume holds while it waits for the script to train on them
+_MOST_SITES = 16  # of each kind
+
+_not_yet_trained: "WeakSet[Habits]" = WeakSet()
+_latest_trained: "Habits | None" = None
+
+
+class Habits:
+    """Made when the loader is prepared."""
+
+    def __init__(self) -> None:
+        self.trains: bool | None = None  # as in `Position`
+        self.window = 0
+        self._loop = Loop(totals=Totals())  # without the sites that this run has seen
+        self.totals = Totals()
+        self.prepared_at = sites.here()
+        self._early: dict[Opener, bool] = {}  # the passes before the first update, and whether each was this loader's
+        self._trained: dict[Opener, tuple[sites.Stack, bool]] = {}  # where each trains, and whether it has updated
+        self._passes = 0  # that were trained on
+        self._first_window = 0
+        self._longest_gap = 0
+        self.left_at: int | None = None  # the step at which the latest of them was broken off
+        _not_yet_trained.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Habits, (), {"trains": self.trains, "window": self.window, "_loop": self._loop, "totals": self.totals}
+
+    def load(self, position: Position, totals: Totals) -> None:
+        self.trains = position.trains
+        self.window = position.window
+        self._loop = position.loop
+        self.totals = totals
+        self.left_at = None
+        if position.loop.sites:  # What comes before the training now may be there only because this is a resume.
+            _not_yet_trained.discard(self)
+
+    # Watching
+
+    def note_opening(self, opener: Opener, is_nested: bool) -> None:
+        for each in list(_not_yet_trained):
+            if not is_nested:
+                each.note_early_pass(opener, is_own=each is self)
+
+    def note_early_pass(self, opener: Opener, is_own: bool) -> None:
+        if len(self._early) < _MOST_SITES:
+            self._early[opener] = is_own
+
+    def note_training(self, current: Pass, training: Training) -> None:
+        """Before `current` has noted it."""
+        if current.trained_step is None:
+            self._note_first_training(current)
+        elif current.trained_step != current.step:
+            gap = current.step - current.trained_step
+            self._longest_gap = max(self._longest_gap, gap)
+            self.window = max(self.window, gap)
+            self._add(batches=gap)
+        # An iterator that is left over from a peek is beside the training loop for one step only.
+        is_sure = training.is_innermost or current.trained_step not in (None, current.step)
+        is_fresh = current.trained_step != current.step
+        if is_sure and is_fresh and not current.is_training_loop:
+            current.is_training_loop = True
+            self._trained[current.opener] = sites.here(), False
+        if training.is_update and current.updated_step != current.step:
+            self._note_update(current)
+
+    def _note_first_training(self, current: Pass) -> None:
+        global _latest_trained
+        before = _latest_trained
+        if self.trains is None and before is not None and before.prepared_at == self.prepared_at:
+            self._take_over(before)
+        _latest_trained = self
+        self.trains = True
+        self._passes += 1
+        position = current.plan.position
+        if position is not None and position.is_mid_epoch:
+            self._add(batches=current.step - position.step + position.untrained - self._loop.lead)
+            return
+        self.totals = self.totals._replace(batches=self.totals.batches + current.step, epoch_updates=0)
+        if self.left_at is not None:
+            self._loop = replace(self._loop, cap=self.left_at)
+        if not current.plan.follows_load and current.handed_out <= MOST_WINDOW:
+            self._first_window = min(self._first_window or MOST_WINDOW, current.handed_out)
+            self.window = max(self.window, self._first_window)
+
+    def _take_over(self, before: "Habits") -> None:
+        """The script has prepared this loader where it prepared the one that it trained on until now."""
+        self.window = before.window
+        self._loop = before.as_loop()
+        self.totals = before.totals
+        self.left_at = before.left_at
+        self._early = {}
+
+    def _note_update(self, current: Pass) -> None:
+        if current.is_training_loop:
+            self._trained[current.opener] = self._trained[current.opener][0], True
+        _not_yet_trained.discard(self)
+        self._add(updates=1)
+        earlier = current.updated_step if current.plan.follows_load else current.updated_step or current.plan.first_step
+        if earlier is not None:
+            self.totals = self.totals._replace(accumulation=max(self.totals.accumulation, current.step - earlier))
+
+    def _add(self, batches: int = 0, updates: int = 0) -> None:
+        totals = self.totals
+        self.totals = totals._replace(
+            batches=totals.batches + batches,
+            updates=totals.updates + updates,
+            epoch_updates=totals.epoch_updates + updates,
+        )
+
+    def note_close(self, left: Pass) -> None:
+        """Of a pass that was trained on."""
+        self.left_at = None if left.finished else left.trained_step
+        if left.finished:
+            self._loop = replace(self._loop, cap=None)
+            self.totals = self.totals._replace(length=left.step)
+
+    # At a save
+
+    def as_loop(self) -> Loop:
+        loop = replace(self._loop, totals=self.totals)
+        if self._first_window and self._longest_gap:
+            loop = replace(loop, lead=max(self._first_window - self._longest_gap, 0))
+        # A pass with `backward` and no optimizer's step collects statistics, unless that is all the training there is.
+        updated = {opener: stack for opener, (stack, has_updated) in self._trained.items() if has_updated}
+        trained = updated or {opener: stack for opener, (stack, _) in self._trained.items()}
+        if not trained:
+            return loop
+        opener, training = next(iter(trained.items()))
+        early = [each for each in self._early if each not in trained]
+        recurring = [each for each in early if sites.is_in_epoch_loop(each.next, opener.next, training)]
+        found = [sites.site_of(stack, training) for each, training in trained.items() for stack in each]
+        # A statement that has also opened a pass of another kind tells nothing.
+        others = [each.next for each in early if self._early[each]]
+        telling = [site for site in found if site and not any(sites.is_at(other, site) for other in others)]
+        is_rebuilt = self._passes == 1 and sites.is_in_epoch_loop(self.prepared_at, opener.next, training)
+        return replace(
+            loop,
+            sites=_joined(telling, loop.sites),
+            before_epochs=_joined(
+                _sites_of([each for each in early if each not in recurring], training), loop.before_epochs
+            ),
+            in_each_epoch=_joined(_sites_of(recurring, training), loop.in_each_epoch),
+            is_rebuilt=is_rebuilt,
+        )
+
+
+def _sites_of(openers: list[Opener], training: sites.Stack) -> list[Site]:
+    found = (sites.site_of(opener.next, training) for opener in openers)
+    # Their statements are no part of the training loop, so only their own words may identify them.
+    return [site._replace(training_statement=-1) for site in found if site is not None]
+
+
+def _joined(new: list[Site], old: tuple[Site, ...]) -> tuple[Site, ...]:
+    return tuple(dict.fromkeys([*new, *old]))[:_MOST_SITES]

@@ -1,0 +1,159 @@
+"""Where a loader is: its epoch, its passes, and which of them a checkpoint describes.
+
+That is the latest pass that was trained on. Only where no training is seen at all, as in a job that just embeds its
+data, does a loop count for having gone past one batch. The loaders that `skip_first_batches` returns share the progress
+of their original.
+"""
+
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from ..checkpoint.loop import Totals
+from ..checkpoint.position import Position
+from ..messages import warn_once
+from .activity import Training, activity
+from .habits import Habits
+from .passes import Pass
+
+_turns = count()
+
+
+class Progress:
+    def __init__(self, iteration: int) -> None:
+        self.iteration = iteration  # the epoch that the next pass will be
+        self.open: list[Pass] = []  # outermost first
+        self.latest: Pass | None = None  # the pass that last handed out a batch
+        self.trained: Pass | None = None  # the latest one that was trained on
+        self.joint_steps = 0  # that all ranks have trained on
+        self.habits = Habits()
+        self._made_at = next(_turns)
+        self.closed_at = self._made_at  # orders the loaders by their latest use
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.iteration,), {"habits": self.habits}
+
+    @property
+    def is_training_visible(self) -> bool:
+        """Whether the script has been seen to train on any loader, in this run or in the saved one."""
+        return activity.has_trained or self.habits.trains is not None
+
+    @property
+    def is_in_training_loop(self) -> bool:
+        return self.trained in self.open
+
+    def load(self, position: Position, epoch: int, totals: Totals) -> None:
+        self.habits.load(position, totals)
+        self.iteration = epoch
+        self.latest = self.trained = None
+        self.open = []  # A loop that rolls back from the inside has no more say, unless it goes on.
+
+    def reopen(self, current: Pass) -> None:
+        """Undo a load that the script has made inside `current`."""
+        self.iteration = current.epoch + current.nested_epochs
+        self.open.insert(0, current)
+        self.latest = self.trained = current
+
+    def set_epoch(self, epoch: int, continues_after_break: bool) -> None:
+        self.iteration = epoch
+        left = self.latest
+        begins_anew = left is not None and left.closed and left.epoch == epoch and not continues_after_break
+        if left is not None and begins_anew and not self._counts(left):
+            self.latest = None
+
+    # While a pass runs
+
+    def begin(self, new: Pass) -> None:
+        new.is_nested = any(each.handed_out and each not in self.open for each in activity.open)
+        made_at, steps = activity.last_epoch
+        new.follows_steps = steps if made_at < self._made_at else 0
+        self.habits.note_opening(new.opener, is_nested=any(each.trained_step is not None for each in activity.open))
+        self.open.append(new)
+
+    def advance(self, current: Pass) -> None:
+        if current.step and current in self.open:
+            self.latest = current
+
+    def note_training(self, current: Pass, training: Training) -> None:
+        self.habits.note_training(current, training)
+        if current.trained_step != current.step:
+            self.trained = current
+            self.joint_steps += training.is_joint
+        if current.trained_step is None and current.on_first_training is not None:
+            current.on_first_training(current)
+        current.trained_step = current.step
+        if training.is_update:
+            current.updated_step = current.step
+
+    def close(self, left: Pass) -> None:
+        self.open.remove(left)
+        self.closed_at = next(_turns)
+        activity.last_epoch = (self._made_at, left.step if left.finished else 0)
+        if left is self.trained:
+            self.habits.note_close(left)
+        if left.exhausted and left.finished:  # as on stock, whatever has happened to the number since
+            self.iteration += 1
+            for outer in self.open:
+                outer.nested_epochs += 1
+        elif left.finished and self._counts(left) and self.iteration == left.epoch + left.nested_epochs:
+            self.iteration += 1  # A script that breaks on its last batch has had the whole epoch.
+        if self.latest is left and self.open and self._is_still_running(self.open[-1], left):
+            self.latest = self.open[-1]
+
+    def _is_still_running(self, outer: Pass, inner: Pass) -> bool:
+        """Rather than an iterator that is left over from a peek."""
+        if outer.finished and outer.epoch != inner.epoch:
+            return False
+        if self.habits.trains:
+            return self.trained in (None, outer) and inner.trained_step is None
+        return outer.step > 1 or inner.step <= 1
+
+    def _counts(self, each: Pass) -> bool:
+        """Whether it is more than a peek, or an evaluation that was broken off."""
+        if self.is_training_visible:
+            return each.trained_step is not None
+        return not each.is_nested and (each.handed_out > 1 or each.plan.is_skip)
+
+    # At a save
+
+    def pass_to_save(self, continues_after_break: bool) -> Pass | None:
+        """None if the next pass starts from the top, or from a loaded position."""
+        latest = self.latest
+        if latest is None or continues_after_break:
+            return latest
+        if latest in self.open:
+            return self.trained if self.trained in self.open else latest
+        if latest.finished and self.iteration > latest.epoch:
+            return latest if self.iteration == latest.epoch + 1 + latest.nested_epochs else None
+        # A loop that was broken off is training that was stopped in order to save, or else a capped evaluation.
+        stopped = self.trained if self.is_training_visible else latest
+        if stopped is None or stopped.epoch != self.iteration:
+            return None
+        if self.is_training_visible:
+            return None if stopped.finished else stopped
+        if stopped.is_nested or any(each.handed_out for each in activity.open):
+            return None
+        if stopped.step > stopped.follows_steps:
+            return stopped
+        warn_once(
+            "A loop was left by break after another loader's whole epoch, and no training was seen, so it is taken "
+            "for an evaluation and starts over after a resume. To keep its position, save before the break."
+        )
+        return None
+
+    def with_habits(self, position: Position, of: Pass | None) -> Position:
+        habits = self.habits
+        trains = bool(habits.trains) if activity.has_trained else habits.trains
+        loop = habits.as_loop()
+        position = replace(position, trains=trains, window=habits.window, loop=loop)
+        if of is None:
+            return position
+        waiting = max(position.step - (of.trained_step or of.plan.first_step), 0)
+        # The next loader that is prepared in this one's place may well be that of the next round.
+        is_left_behind = loop.is_rebuilt and not position.was_inside_loop
+        return replace(
+            position,
+            untrained=min(waiting + loop.lead, habits.window, position.step),
+            capped=position.is_mid_epoch and (position.step - waiting == loop.cap or is_left_behind),
+            nested_epochs=of.nested_epochs,
+        )

@@ -1,0 +1,247 @@
+"""Where a pass starts after a load.
+
+A load *arms* the loader with its position, and it stays armed until the script trains.
+
+| The pass                              | Where it starts                                            |
+|---------------------------------------|------------------------------------------------------------|
+| A skip whose count means the position | At the position (`counts.py`)                              |
+| Any other skip                        | Where it says                                              |
+| The training loop (`sites.py`)        | At the position, with `stand_ins.py` in case it skips      |
+| Any pass over a stateful loader       | At the position                                            |
+| Any other pass                        | At the top of the saved epoch                              |
+| One of another epoch                  | At the top of that epoch. A later one disarms the loader.  |
+
+Each of them is on trial. If it ends without training it counts for nothing, and is undone (`detours.py`).
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from ..checkpoint.resume import Outcome
+from ..messages import explain, warn_once
+from .activity import Training, activity
+from .detours import Rewind, detour
+from .loaded import Loaded
+from .passes import Opener, Pass, Plan
+from .progress import Progress
+from .resume_check import ResumeCheck
+
+_resumers: "WeakSet[Resumer]" = WeakSet()  # that have had a load
+
+
+class Resumer:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.loaded: Loaded | None = None  # while it is armed
+        self.check: ResumeCheck | None = None
+        self._set_aside: str | None = None  # why a loaded position is not used
+        self.epoch_shift = 0  # by how much the script's numbers have been ahead of the run's since the resume
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resumer, (self._progress,), {"loaded": self.loaded, "epoch_shift": self.epoch_shift}
+
+    def arm(self, loaded: Loaded) -> None:
+        resume = loaded.resume
+        self.loaded = self.check = self._set_aside = None
+        self.epoch_shift = 0
+        if resume.outcome is Outcome.SET_ASIDE:
+            self._set_aside = resume.reason
+            return
+        self.loaded = loaded
+        self._progress.load(loaded.position, loaded.epoch, loaded.totals)
+        _resumers.add(self)
+        if loaded.position.trains:
+            detour.expect()
+        if resume.outcome is not Outcome.RESTART:
+            self.check = ResumeCheck(loaded.position, loaded.counts)
+
+    def go_on_after_load(self, current: Pass) -> None:
+        """The script has loaded a checkpoint inside its training loop, and asks that loop for its next batch."""
+        self.loaded = self.check = None
+        self._progress.reopen(current)
+        warn_once(
+            "A checkpoint was loaded inside the training loop, and that loop has gone on. As on stock, the data goes "
+            "on from where it was. To roll the data back too, leave the loop after the load and start it again."
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.loaded is not None:
+            self.loaded.epoch = epoch
+
+    # Opening a pass
+
+    def plan(self, asked: int | None, opener: Opener) -> Plan | None:
+        """How a new pass begins; None if it is empty. `asked` is None for plain iteration."""
+        if asked:
+            self._warn_if_set_aside()
+        if any(map(self._has_used_the_position, self._progress.open)):  # The new pass is nested in that one.
+            self._disarm()
+        loaded = self.loaded
+        plan = Plan.from_top(asked) if loaded is None else self._plan_armed(loaded, asked, opener)
+        if plan is None:
+            return None
+        awaited = [each.loaded for each in _resumers if each.loaded is not None and each.loaded.position.trains]
+        if not (awaited and detour.is_expected):
+            return plan
+        is_prelude = not plan.is_loop and any(each.is_before_epochs(opener) for each in awaited)
+        if is_prelude or any(each.would_not_have_read(opener, is_own=each is self.loaded) for each in awaited):
+            _begin_detour()
+        return replace(plan, is_prelude=is_prelude)
+
+    def _plan_armed(self, loaded: Loaded, asked: int | None, opener: Opener) -> Plan | None:
+        progress = self._progress
+        is_loop = loaded.is_training_loop(opener)
+        if asked is None and not is_loop:
+            is_inside_the_loop = any(each.plan.is_loop for each in progress.open)
+            is_after_a_whole_pass = progress.iteration != loaded.epoch
+            if is_inside_the_loop or is_after_a_whole_pass:
+                return Plan(follows_load=True)
+
+        loaded.note_claim(asked, is_loop)
+        if loaded.is_rest_of_finished_epoch(asked, is_loop):
+            progress.iteration = loaded.position.next_epoch
+            self.loaded = None
+            return None
+        plan = replace(loaded.plan(asked, is_loop), is_loop=is_loop, follows_load=True)
+        if plan.resume is None and loaded.epoch > loaded.position.next_epoch:
+            self.loaded = None
+            return plan
+        if loaded.position.trains and (is_loop or plan.is_skip or plan.resume is not None):
+            self.turn_back()
+        progress.iteration = loaded.epoch
+        return plan
+
+    def is_on_trial(self) -> bool:
+        loaded = self.loaded
+        is_open = any(each.plan.is_loop or each.plan.resume for each in self._progress.open)
+        return loaded is not None and bool(loaded.position.trains) and is_open
+
+    def rewinder(self) -> Rewind:
+        assert self.loaded is not None
+        return partial(self._rewind, self.loaded)
+
+    def _rewind(self, loaded: Loaded) -> None:
+        is_still_read = self._progress.open and not loaded.position.trains
+        has_begun_another_epoch = self.loaded is None and loaded.position.trains
+        if is_still_read or has_begun_another_epoch or loaded.source.continues_after_break:
+            return
+        self.loaded = loaded
+        self._progress.iteration = loaded.epoch
+        self._progress.latest = None
+        if not loaded.position.is_mid_epoch:  # Otherwise the source goes back by itself as it opens.
+            loaded.inherit()
+
+    def begin(self, new: Pass) -> None:
+        self._progress.begin(new)
+        if not new.plan.is_prelude:  # Its `backward` would be for statistics.
+            activity.open[new] = self._on_training
+        for each in list(_resumers):
+            if each.check is not None:
+                each.check.on_pass(new, is_own=each is self)
+
+    # On trial
+
+    def plan_anew(self, current: Pass, handed_out: int) -> Plan | None:
+        """The script has passed over `handed_out` batches by itself, and asks for more. None if the pass can go on."""
+        loaded = self.loaded
+        if loaded is None or current.plan.is_skip or current.finished or current not in self._progress.open:
+            return None
+        plan = loaded.plan_after_skipping(current, handed_out)
+        return plan and replace(plan, is_loop=True, follows_load=True)
+
+    def turn_back(self) -> None:
+        """Before a pass that may be the training loop."""
+        assert self.loaded is not None
+        is_beside_another = any(each.is_on_trial() for each in _resumers if each is not self)  # as in `zip`
+        if not is_beside_another:
+            detour.undo()
+        self._progress.iteration = self.loaded.epoch
+        if self.loaded.is_inside_epoch:
+            _begin_detour()
+
+    def _on_training(self, current: Pass, training: Training) -> None:
+        is_fresh = current.trained_step != current.step
+        if not is_fresh and not training.is_update:
+            return
+        is_newest = current is self._progress.open[-1] if self._progress.open else False
+        if current.trained_step is None and not (is_newest or training.is_innermost):
+            return  # It is left over from a peek at the loader that is trained on.
+        if is_fresh and self.check is not None:
+            self.check.on_training(current)
+        self._progress.note_training(current, training)
+        if current.is_training_loop and current in self._progress.open:
+            detour.end()
+            self._warn_if_set_aside()
+        if current in self._progress.open:
+            self._disarm()
+
+    def close(self, left: Pass) -> None:
+        left.closed = True
+        activity.open.pop(left, None)
+        progress = self._progress
+        if left not in progress.open:
+            return
+        if self._has_used_the_position(left):
+            self._disarm()
+        progress.close(left)
+        loaded = self.loaded
+        if loaded is not None and left.plan.follows_load:
+            self._dismiss(left, loaded)
+        if (left.plan.is_prelude or left.plan.is_loop) and not activity.open and self._is_between_epochs():
+            detour.undo()
+
+    def _dismiss(self, left: Pass, loaded: Loaded) -> None:
+        """It has ended without training."""
+        if left.plan.is_loop and left.exhausted:
+            loaded.note_skipped_epoch()
+        if left.plan.is_loop or left.plan.is_prelude:
+            self._progress.iteration = loaded.epoch
+        elif left.plan.is_skip and left.handed_out and not loaded.position.trains:
+            loaded.is_for_skips_only = True
+
+    @staticmethod
+    def _is_between_epochs() -> bool:
+        """There the script's own draws up to its loop are part of the run, so a detour is undone at once."""
+        return not any(each.loaded is not None and each.loaded.is_inside_epoch for each in _resumers)
+
+    def _has_used_the_position(self, each: Pass) -> bool:
+        """Without having been seen to train."""
+        loaded = self.loaded
+        if loaded is None or not each.plan.follows_load:
+            return False
+        if not loaded.position.trains:  # A peek leaves the position to the real loop.
+            return each.exhausted or each.plan.resume is None or each.step > loaded.step + 1
+        # A script that fetches a whole window at once trains on the epoch's last one after the loop has ended.
+        is_short = each.exhausted and each.handed_out < loaded.window
+        return is_short and each.plan.first_step > 0 and not (each.plan.stand_ins and each.plan.stand_ins.fills_window)
+
+    def _disarm(self) -> None:
+        loaded = self.loaded
+        if loaded is None:
+            return
+        self.loaded = None
+        self.epoch_shift = loaded.epoch_shift
+        position = loaded.position
+        if loaded.epoch < position.epoch:
+            self.check = None
+            explain(
+                f"The checkpoint is in epoch {position.epoch}, but set_epoch({loaded.epoch}) was called, so its "
+                "position is dropped. To resume, start the loop over epochs at loader.iteration."
+            )
+        elif not position.finished and loaded.epoch == position.epoch:
+            self._progress.iteration += position.nested_epochs
+
+    def _warn_if_set_aside(self) -> None:
+        reason = self._set_aside
+        self._set_aside = None
+        if reason is not None:
+            explain(
+                f"The checkpoint's position does not fit this loader ({reason}), so the epoch gets another order, as "
+                "on stock. Its samples may be lost or repeated."
+            )
+
+
+def _begin_detour() -> None:
+    detour.begin(lambda: [each.rewinder() for each in _resumers if each.loaded is not None])
