@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import CheckpointError, PatchError, PatchWarning, RankError
-from .patching.registry import apply, revert, status
 
 if TYPE_CHECKING:
     from .cli.verify import verify
     from .loaders.shard import StatefulDataLoaderShard
     from .loaders.sharding import already_sharded, shard
+    from .patching.registry import apply, revert, status
     from .sampler import FeistelSampler
     from .saving.latest import latest_checkpoint
     from .sources.adapted import LoaderAdapter, register_adapter
@@ -32,15 +32,19 @@ __all__ = [
     "verify",
 ]
 
-# These import Accelerate, and `apply()` is the one to say so if that does not fit.
+# These import torch, which `run` does not need for a command. Most import Accelerate too, and `apply()` is the one to
+# say so if that does not fit.
 _LAZY = {
     "FeistelSampler": ".sampler",
     "LoaderAdapter": ".sources.adapted",
     "StatefulDataLoaderShard": ".loaders.shard",
     "already_sharded": ".loaders.sharding",
+    "apply": ".patching.registry",
     "latest_checkpoint": ".saving.latest",
     "register_adapter": ".sources.adapted",
+    "revert": ".patching.registry",
     "shard": ".loaders.sharding",
+    "status": ".patching.registry",
     "verify": ".cli.verify",
 }
 
