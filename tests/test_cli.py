@@ -134,6 +134,7 @@ def test_a_resize_is_not_failed_for_random_transforms_or_drop_last():
         (["verify-script", "--resume-args", "--resume", "nowhere.py"], "no script"),
         (["verify-script", "--resume-args", "'unclosed", __file__], "cannot be split"),
         (["verify-script", "--resume-args", "", "--steps", "0", __file__], "must be positive"),
+        (["verify-script", "--resume-args", "", "sh", __file__], "is a command"),
         (["run", "-m", "nowhere"], "no module"),
         (["inspect", "nowhere"], "not a folder"),
         (["run"], "needs a script"),

@@ -7,12 +7,13 @@ A command raises `ValueError` for wrong usage, and otherwise returns a report th
 import argparse
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .arguments import make_parser, with_resume_args_joined
-from .run import Program, run
+from .run import Program, find_executable, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,6 +53,11 @@ def _verify(options: argparse.Namespace) -> int:
 
 def _verify_script(options: argparse.Namespace) -> int:
     program = _program(options)
+    if program.executable is not None:
+        name = program.command[0]
+        if not os.path.isfile(name):
+            raise ValueError(f"{name} is a command. Give verify-script the Python script, and use --ranks.")
+        program = dataclasses.replace(program, executable=None)  # The script is watched from inside its process.
     from .verify_script.runs import verify_script
 
     verdict = verify_script(
@@ -72,12 +78,17 @@ def _inspect(options: argparse.Namespace) -> int:
 def _program(options: argparse.Namespace) -> Program:
     if options.module:
         _look_in_current_folder()
+    words = options.program
+    if words[:1] == ["--"]:  # argparse leaves it in.
+        words = words[1:]
+    may_be_command = bool(words) and not options.module
     program = Program(
-        command=tuple(options.program),
+        command=tuple(words),
         is_module=options.module,
         stateful=options.stateful,
         trust_checkpoint=options.trust_checkpoint,
         on_mismatch=options.on_mismatch,
+        executable=find_executable(words[0]) if may_be_command else None,
     )
     program.check()
     return program

@@ -20,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
             _for_verify_script,
         ),
         ("inspect", "show the positions in a checkpoint (exit 0 if its files are whole, 1 if not)", _for_inspect),
-        ("run", "apply the patch, then run a script or module unchanged", _add_program),
+        ("run", "run a script, module or command unchanged, with the patch in all its processes", _add_program),
     ):
         add_arguments(commands.add_parser(name, help=about, description=about))
     return parser

@@ -65,8 +65,10 @@ def apply(
         raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}.")
     if on_mismatch not in (None, *get_args(OnMismatch)):
         raise ValueError(f'on_mismatch is "raise" or "restart", not {on_mismatch!r}.')
+    # This comes first, because in a child of `run` the import itself applies the patch, with the options of `run`.
+    accelerate = import_module("accelerate")
     if not _installed:
-        _patch_accelerate()
+        _patch_accelerate(accelerate.__version__)
         try:
             _patch_the_rest_when_imported()
         except BaseException:  # a warning that the user has turned into an error
@@ -82,8 +84,7 @@ def apply(
         settings.trust_checkpoint = trust_checkpoint
 
 
-def _patch_accelerate() -> None:
-    version = import_module("accelerate").__version__
+def _patch_accelerate(version: str) -> None:
     try:
         from . import table
 
