@@ -146,9 +146,10 @@ def outcome(function, *args):
 
 @contextlib.contextmanager
 def messages():
-    """Collects the patch's warnings and log lines."""
+    """Collects the patch's warnings and log lines, apart from the one that says that it is active."""
     heard = []
     handler = logging.Handler()
+    handler.addFilter(lambda record: not record.getMessage().startswith("The patch is active"))
     handler.emit = lambda record: heard.append(record.getMessage())
     logging.getLogger("accelerate_dl_patch").addHandler(handler)
     with warnings.catch_warnings():

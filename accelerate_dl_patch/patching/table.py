@@ -19,6 +19,7 @@ from ..ranks.progress import counted_as
 from ..saving import accelerator_state
 from ..trainer.hooks import patched_train
 from . import accelerator, collectives
+from .announcement import announcing
 
 
 class Place(NamedTuple):
@@ -80,6 +81,10 @@ def _prepare(stock: Any) -> Any:
     return xla.placing(patched_prepare(stock))
 
 
+def _prepare_method(stock: Any) -> Any:
+    return announcing(accelerator_state.patched_prepare_data_loader(stock))
+
+
 def _skip(stock: Any) -> Any:
     return patched_skip(stock, wrappers=(xla.skip, ulysses.skip))
 
@@ -102,7 +107,7 @@ ACCELERATE = (
     Row(_ACCELERATOR, "Accelerator.save_state", _save_state, ("output_dir",)),
     Row(_ACCELERATOR, "Accelerator.load_state", accelerator_state.patched_load_state, ("input_dir",)),
     Row(_ACCELERATOR, "Accelerator.gather_for_metrics", accelerator.patched_gather_for_metrics, ()),
-    Row(_ACCELERATOR, "Accelerator.prepare_data_loader", accelerator_state.patched_prepare_data_loader, ()),
+    Row(_ACCELERATOR, "Accelerator.prepare_data_loader", _prepare_method, ()),
     Row(_ACCELERATOR, "Accelerator.backward", accelerator.noting_backward, ()),
     Row("accelerate.optimizer", "AcceleratedOptimizer.step", accelerator.noting_step, ()),
     Row(_ACCELERATOR, "Accelerator.prepare_model", collectives.after_wrapping, ("model",)),
