@@ -17,7 +17,9 @@ from .process import process_rank
 
 logger = logging.getLogger("accelerate_dl_patch")
 _warned: set[str] = set()
-_explanations: list[str] = []  # since the latest load
+# Since the latest load:
+_explanations: list[str] = []
+_informed: set[str] = set()
 
 
 class _UnlessConfigured(logging.Handler):
@@ -40,6 +42,13 @@ def is_main_process() -> bool:
 def inform(message: str) -> None:
     if is_main_process():
         logger.info(message)
+
+
+def inform_of_resume(message: str) -> None:
+    """Once for each load, although a peek may go to the same place before the training loop does."""
+    if message not in _informed:
+        _informed.add(message)
+        inform(message)
 
 
 def warn_once(message: str, *, any_rank: bool = False) -> None:
@@ -72,6 +81,7 @@ def script_line() -> str:
 
 def begin_resume() -> None:
     _explanations.clear()
+    _informed.clear()
 
 
 def replaying(count: int, unit: str) -> Iterable[int]:

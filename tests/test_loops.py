@@ -165,6 +165,8 @@ def scripts(draw):
     step = draw(st.integers(0, cap or STEPS))
     loaders = draw(st.lists(st.sampled_from(list(LOADERS)), min_size=1, max_size=3))
     in_steps = draw(st.dictionaries(st.integers(1, STEPS), readings, max_size=2))
+    if loaders[0] == "own sampler":  # A nested pass would shuffle the very list that the loop is going through.
+        in_steps = {step: [each for each in drawn if each[0] % len(loaders)] for step, drawn in in_steps.items()}
     # A miscount by hand is put right unless it leads past the epoch's end. A nested pass upsets stock's accumulation.
     counts = list(COUNTS) if way == "skip_first_batches" else ["right", "optimizer steps"]
     may_miscount = way in ("skip_first_batches", "continue", "islice", "next") and cap is None

@@ -1,17 +1,16 @@
 """A script that resumes elsewhere than it stopped hears so once, and one that resumes rightly hears nothing."""
 
-import time
 from itertools import islice
 
 import datasets
 import pytest
 import torch
 from accelerate.utils import set_seed
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 
 import accelerate_dl_patch
 
-from .harness import alone, make_accelerator, on_ranks, rank, warnings_in
+from .harness import alone, make_accelerator, warnings_in
 
 
 def train(folder, resume=None, stateful=False, window=1, batch=1, **options):
@@ -53,23 +52,17 @@ def after_a_peek(accelerator, loader):
 
 
 @pytest.mark.parametrize(
-    ("resume", "options", "step", "remedy"),
-    [
-        (as_it_is, {}, 1, "skip_first_batches(loader, 4)"),
-        (by_continue, {"stateful": True}, 9, "remove the `continue`"),
-        (skipping(7), {}, 8, "trust_checkpoint=True"),
-        (skipping(2), {}, 3, "skip 4 batches"),
-        (skipping(2), {"window": 4}, 6, "skip 4 batches"),
-    ],
-    ids=["no skip", "skips twice", "too many", "too few", "too few, in windows"],
+    ("resume", "options", "step"),
+    [(skipping(7), {}, 8), (skipping(2), {}, 3), (skipping(0), {}, 1), (skipping(2), {"window": 4}, 6)],
+    ids=["further", "not as far", "from the top", "not as far, in windows"],
 )
-def test_it_is_told_both_steps_and_the_line(resume, options, step, remedy, tmp_path):
+def test_a_skip_to_another_step_goes_there_and_is_told_both_steps_and_the_line(resume, options, step, tmp_path):
     wanted = alone(lambda: train(tmp_path, **options))
     seen, (warning,) = alone(warnings_in, lambda: train(tmp_path, resume, **options))
     assert seen != wanted
     assert f"after step 4 of epoch 0, but the script went on training at step {step}," in warning
     assert "test_told.py:" in warning
-    assert remedy in warning
+    assert "skip_first_batches(loader, 4)" in warning
 
 
 @pytest.mark.parametrize(
@@ -78,12 +71,16 @@ def test_it_is_told_both_steps_and_the_line(resume, options, step, remedy, tmp_p
         (skipping(4), {}),
         (skipping(4), {"window": 4}),
         (by_continue, {}),
+        (by_continue, {"window": 4}),
+        (by_continue, {"stateful": True}),
+        (as_it_is, {}),
+        (as_it_is, {"window": 4}),
+        (after_a_peek, {}),
         (as_it_is, {"stateful": True}),
         (after_a_peek, {"stateful": True}),
         (skipping(7), {"trust_checkpoint": True}),
         (skipping(0), {"trust_checkpoint": True}),
     ],
-    ids=["skip", "windows", "continue", "stateful", "peek", "trusted, too many", "trusted, none"],
 )
 def test_a_right_resume_is_quiet(resume, options, tmp_path):
     wanted = alone(lambda: train(tmp_path, **options))
@@ -121,35 +118,8 @@ def test_going_on_with_the_next_epoch_is_told_what_it_leaves_out(step, said, tmp
     assert said in warning
 
 
-class OnTheGlobalGenerator(Sampler):
-    def __len__(self):
-        return 48
-
-    def __iter__(self):
-        return iter(torch.randperm(48).tolist())
-
-
 def rows(seed):
     return datasets.Dataset.from_dict({"id": range(48)}).to_iterable_dataset(8).shuffle(seed=seed, buffer_size=4)
-
-
-@pytest.mark.parametrize("disagree", [False, True])
-@pytest.mark.parametrize("kind", ["sampler", "stream"])
-def test_ranks_that_order_the_data_differently_are_told(kind, disagree):
-    def run():
-        accelerator = make_accelerator(dispatch_batches=False)
-        set_seed(0)
-        if disagree and rank() == 0:
-            torch.rand(())
-        data = DataLoader(range(48), 3, sampler=OnTheGlobalGenerator())
-        time.sleep(0.2 * rank())  # Rank 0 is alone at its first step.
-        for _ in accelerator.prepare(DataLoader(rows(None if disagree else 1), 3) if kind == "stream" else data):
-            accelerator.backward(torch.ones(1, requires_grad=True).sum())
-            accelerator.wait_for_everyone()
-
-    told = [warning for _, heard in on_ranks(2, warnings_in, run) for warning in heard]
-    assert bool(told) == disagree
-    assert all("different orders" in warning for warning in told)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

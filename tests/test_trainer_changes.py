@@ -1,6 +1,7 @@
 """Trainer when its checkpoints are copied, its disks differ, or its data and hardware change."""
 
 import itertools
+import json
 import os
 import shutil
 from functools import partial
@@ -193,3 +194,64 @@ def test_a_trainer_whose_budget_is_not_understood_trains_and_resumes_as_stock(tm
         result, (warning,) = alone(warnings_in, run, "patched", step)
         assert result == alone(run, "stock", step, patched=False)
         assert "saves and resumes as stock does" in warning
+
+
+def _by_islice(self, dataloader, num_batches):
+    return itertools.islice(dataloader, num_batches, None)
+
+
+def _by_next(self, dataloader, num_batches):
+    batches = iter(dataloader)
+    for _ in range(num_batches):
+        next(batches)
+    return batches
+
+
+def _by_a_new_loader(self, dataloader, num_batches):
+    rest = self.train_dataset[2 * num_batches :]
+    return self.accelerator.prepare(DataLoader(rest, 2, collate_fn=pad_and_mask))
+
+
+def _by_an_offset(self, dataloader, num_batches):
+    self.sampler.first = 2 * num_batches
+    return dataloader
+
+
+class _From:
+    def __init__(self):
+        self.first = 0
+
+    def __len__(self):
+        return 44
+
+    def __iter__(self):
+        first, self.first = self.first, 0
+        return iter(range(first, 44))
+
+
+class _InOrder(Trainer):
+    def get_train_dataloader(self):
+        self.sampler = _From()
+        return self.accelerator.prepare(
+            DataLoader(self.train_dataset, 2, sampler=self.sampler, collate_fn=pad_and_mask)
+        )
+
+
+@pytest.mark.skipif(not hasattr(Trainer, "get_resumed_dataloader"), reason="new in transformers 5")
+@pytest.mark.parametrize(
+    "override", [_by_islice, _by_next, _by_a_new_loader, _by_an_offset, lambda self, dataloader, _: dataloader]
+)
+def test_an_override_of_get_resumed_dataloader_skips_once_from_checkpoint_to_checkpoint(override, tmp_path):
+    options = {"kind": type("Own", (_InOrder,), {"get_resumed_dataloader": override}), "gradient_accumulation_steps": 3}
+    whole = alone(lambda: train(tmp_path, table, **options))["seen"]
+    for step in (2, 7, 8, 10):  # Each run overwrites the later checkpoints. The epoch's last step is the eighth.
+        seen = alone(lambda step=step: train(tmp_path, table, tmp_path / f"checkpoint-{step}", **options))["seen"]
+        assert seen == whole[6 * step - 4 * (step >= 8) :]
+
+
+@pytest.mark.parametrize(("data", "edited"), [(table, 5), (table, 1), (table, 22), (table, 24), (shuffled, 5)])
+def test_a_global_step_that_the_user_has_edited_counts(data, edited, tmp_path):
+    whole = alone(lambda: train(tmp_path, data, max_steps=26, save_steps=3))["seen"]
+    path = tmp_path / "checkpoint-3" / "trainer_state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"global_step": edited}))
+    assert alone(lambda: train(tmp_path, data, path.parent, max_steps=26, save_steps=3))["seen"] == whole[2 * edited :]

@@ -19,6 +19,7 @@ from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources.contract import Source
 from .activity import watch_optimizers
+from .detours import detour
 from .loaded import Loaded
 from .passes import Pass
 from .progress import Progress
@@ -102,6 +103,7 @@ class LoaderCore:
             is_the_librarys_own = self.source.load_own_state(state)
             if is_the_librarys_own:
                 return
+        detour.keep()
         states, rank = stored.ranks_in(state)
         saved = {saver: self.position_in(each) for saver, each in states.items()}
         self.resume(self.decide(saved, rank, continues))

@@ -1,28 +1,47 @@
 """Undoing the passes that come between a load and the training loop.
 
 The saved run made no peek, evaluation or pass for statistics at that point. So once they are over, the generators and
-the loaders go back to how those passes found them.
+the loaders go back to how those passes found them. Between two epochs it may well have made some, so there only those
+are undone that are known not to belong there.
 """
 
 from collections.abc import Callable, Sequence
 
 import torch
 
+from ..checkpoint.loop import Loop
+from ..checkpoint.position import Position
 from ..state import rng
+from . import sites
+from .passes import Opener
 
 Rewind = Callable[[], None]
 
 
 class Detour:
     def __init__(self) -> None:
-        self.is_expected = False  # from a load until the script trains
+        self._awaited: set[Loop] = set()  # of the loaded positions, until the script trains
+        self.is_inside_epoch = False  # whether one of them was saved inside its loop, with more steps to come
         self._draws: rng.RngState | None = None
         self._seed = 0
         self._rewinds: Sequence[Rewind] = ()
 
-    def expect(self) -> None:
-        self._forget()
-        self.is_expected = True
+    def expect(self, position: Position) -> None:
+        if position.trains:
+            self._awaited.add(position.loop)
+            self.is_inside_epoch |= position.is_mid_epoch and position.was_inside_loop and not position.capped
+
+    def is_prelude(self, opener: Opener) -> bool:
+        """Whether the saved run made this pass once, before its epochs."""
+        return any(sites.is_at(opener.next, site) for loop in self._awaited for site in loop.before_epochs)
+
+    def is_made_by(self, opener: Opener, own: Loop | None) -> bool:
+        """Whether a pass is a detour. `own` is what the saved run has seen of training on the pass's loader."""
+        if self.is_inside_epoch or self.is_prelude(opener):
+            return True
+        if own is None or not own.sites or own not in self._awaited:
+            return False
+        return not any(sites.is_at(opener.next, site) for site in own.in_each_epoch)
 
     def begin(self, rewinds: Callable[[], Sequence[Rewind]]) -> None:
         """Unless it has begun already."""
@@ -36,15 +55,17 @@ class Detour:
             rng.restore(self._draws)
         for rewind in self._rewinds:
             rewind()
-        self._forget()
+        self.keep()
 
-    def end(self) -> None:
-        self._forget()
-        self.is_expected = False
-
-    def _forget(self) -> None:
+    def keep(self) -> None:
         self._draws = None
         self._rewinds = ()
+
+    def end(self) -> None:
+        """The script trains, or loads another checkpoint."""
+        self.keep()
+        self._awaited.clear()
+        self.is_inside_epoch = False
 
 
 detour = Detour()

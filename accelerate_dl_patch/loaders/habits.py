@@ -1,8 +1,7 @@
 """Watching how the script trains on one loader, so that a checkpoint can say so. `checkpoint/loop.py` is the record."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakSet
 
 from ..checkpoint.loop import Loop, Site, Totals
 from ..checkpoint.position import Position
@@ -13,8 +12,18 @@ from .passes import Opener, Pass
 MOST_WINDOW = 64  # batches that a resume holds while it waits for the script to train on them
 _MOST_SITES = 16  # of each kind
 
-_not_yet_trained: "WeakSet[Habits]" = WeakSet()
-_latest_trained: "Habits | None" = None
+
+@dataclass
+class _Script:
+    """What all loaders' habits share."""
+
+    latest_trained: "Habits | None" = None
+    # The passes that it has opened since its latest optimizer step, each with the `id` of its loader's habits:
+    openers: dict[Opener, int] = field(default_factory=dict)
+    has_updated: bool = False  # since the last of them
+
+
+_script = _Script()
 
 
 class Habits:
@@ -32,7 +41,7 @@ class Habits:
         self._first_window = 0
         self._longest_gap = 0
         self.left_at: int | None = None  # the step at which the latest of them was broken off
-        _not_yet_trained.add(self)
+        self._knows_early_passes = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Habits, (), {"trains": self.trains, "window": self.window, "_loop": self._loop, "totals": self.totals}
@@ -43,19 +52,17 @@ class Habits:
         self._loop = position.loop
         self.totals = totals
         self.left_at = None
-        if position.loop.sites:  # What comes before the training now may be there only because this is a resume.
-            _not_yet_trained.discard(self)
+        # What comes before the training now may be there only because this is a resume.
+        self._knows_early_passes = bool(position.loop.sites)
 
     # Watching
 
     def note_opening(self, opener: Opener, is_nested: bool) -> None:
-        for each in list(_not_yet_trained):
-            if not is_nested:
-                each.note_early_pass(opener, is_own=each is self)
-
-    def note_early_pass(self, opener: Opener, is_own: bool) -> None:
-        if len(self._early) < _MOST_SITES:
-            self._early[opener] = is_own
+        if _script.has_updated:
+            _script.openers = {}
+            _script.has_updated = False
+        if not is_nested and len(_script.openers) < _MOST_SITES:
+            _script.openers[opener] = id(self)
 
     def note_training(self, current: Pass, training: Training) -> None:
         """Before `current` has noted it."""
@@ -76,11 +83,12 @@ class Habits:
             self._note_update(current)
 
     def _note_first_training(self, current: Pass) -> None:
-        global _latest_trained
-        before = _latest_trained
+        before = _script.latest_trained
         if self.trains is None and before is not None and before.prepared_at == self.prepared_at:
             self._take_over(before)
-        _latest_trained = self
+        _script.latest_trained = self
+        if not self._knows_early_passes:
+            self._early = {opener: owner == id(self) for opener, owner in _script.openers.items()}
         self.trains = True
         self._passes += 1
         position = current.plan.position
@@ -100,12 +108,12 @@ class Habits:
         self._loop = before.as_loop()
         self.totals = before.totals
         self.left_at = before.left_at
-        self._early = {}
+        self._knows_early_passes = True
 
     def _note_update(self, current: Pass) -> None:
         if current.is_training_loop:
             self._trained[current.opener] = self._trained[current.opener][0], True
-        _not_yet_trained.discard(self)
+        _script.has_updated = self._knows_early_passes = True
         self._add(updates=1)
         earlier = current.updated_step if current.plan.follows_load else current.updated_step or current.plan.first_step
         if earlier is not None:

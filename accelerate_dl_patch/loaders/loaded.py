@@ -7,7 +7,7 @@ from typing import Any
 from accelerate.state import GradientState
 
 from ..checkpoint.layout import Layout
-from ..checkpoint.loop import Site, Totals
+from ..checkpoint.loop import Totals
 from ..checkpoint.resume import Outcome, Resume
 from ..ranks.attendance import ENTER_THE_LOOP
 from ..ranks.rendezvous import Call, script_rendezvous
@@ -75,11 +75,6 @@ class Loaded:
         """The saved step itself, before and after a resize."""
         return {self.step} if self._is_steered else converted(self.step, self._scale)
 
-    @property
-    def is_inside_epoch(self) -> bool:
-        position = self.position
-        return bool(position.trains) and position.is_mid_epoch and position.was_inside_loop and not position.capped
-
     # What kind of pass it is
 
     def is_training_loop(self, opener: Opener) -> bool:
@@ -87,14 +82,6 @@ class Loaded:
             return True
         known = self.position.loop.sites
         return not self._is_steered and any(sites.is_at(stack, site) for stack in opener for site in known)
-
-    def is_before_epochs(self, opener: Opener) -> bool:
-        return _is_at_any(opener, self.position.loop.before_epochs)
-
-    def would_not_have_read(self, opener: Opener, is_own: bool) -> bool:
-        """Whether the saved run is known to have gone on training without such a pass."""
-        loop = self.position.loop
-        return self.is_inside_epoch or (is_own and bool(loop.sites) and not _is_at_any(opener, loop.in_each_epoch))
 
     def note_claim(self, asked: int | None, is_loop: bool) -> None:
         """A script that has miscounted its step may have miscounted its epoch with it."""
@@ -202,15 +189,15 @@ class Loaded:
 
     def plan_after_skipping(self, current: Pass, skipped: int) -> Plan | None:
         """For a script that has passed over `skipped` batches by itself, if its pass is now in the wrong place."""
-        can_move = (
-            self.source.seeks and not self.source.continues_after_break and self._scale == 1 and not self._is_steered
-        )
+        can_move = not self.source.continues_after_break and self._scale == 1 and not self._is_steered
         if not (
             can_move and self.position.is_mid_epoch and self.position.loop.sites and self.epoch == self.position.epoch
         ):
             return None
         goal = self.step - self._untrained
         is_meant = skipped > 0 and any(claim.skipped == skipped for claim in self._claims)
+        if current.plan.is_loop and not self.source.seeks:  # Each move would read the epoch again.
+            return None
         if current.plan.is_loop and current.plan.first_step == goal:
             if is_meant and skipped > self.step and current.step > goal:
                 return self._at(goal)
@@ -236,7 +223,3 @@ class Loaded:
             return step
         beyond = self._steps_beyond(step)
         return step if beyond < 0 else position.samples // self._layout.samples_per_step + beyond
-
-
-def _is_at_any(opener: Opener, known: tuple[Site, ...]) -> bool:
-    return any(sites.is_at(opener.next, site) for site in known)

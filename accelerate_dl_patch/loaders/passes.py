@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..batches import fingerprint
 from ..checkpoint.position import InEpoch, Position
 from ..checkpoint.resume import Resume
-from ..messages import inform, warn_unless_explained
+from ..messages import inform, inform_of_resume, warn_unless_explained
 from ..ranks.feed import Feed, Step
 from ..sources.contract import Opening, Reader, Source
 from ..state import rng
@@ -160,8 +160,10 @@ class Pass:
         note = plan.seek and self._source.seeking_note()
         if note:
             how = f"{how}; {note}"
-        where = f"Resuming at epoch {self.epoch}," if plan.resume else "Skipping to"
-        inform(f"{where} step {plan.first_step}: {how}.")
+        if plan.resume is None:
+            inform(f"Skipping to step {plan.first_step}: {how}.")
+        else:
+            inform_of_resume(f"Resuming at epoch {self.epoch}, step {plan.first_step}: {how}.")
 
     def rerun_step(self) -> Step | None:
         """A step that the saved run has taken already, for a script that skips by `continue`."""

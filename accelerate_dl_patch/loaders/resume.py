@@ -52,8 +52,7 @@ class Resumer:
         self.loaded = loaded
         self._progress.load(loaded.position, loaded.epoch, loaded.totals)
         _resumers.add(self)
-        if loaded.position.trains:
-            detour.expect()
+        detour.expect(loaded.position)
         if resume.outcome is not Outcome.RESTART:
             self.check = ResumeCheck(loaded.position, loaded.counts)
 
@@ -82,13 +81,9 @@ class Resumer:
         plan = Plan.from_top(asked) if loaded is None else self._plan_armed(loaded, asked, opener)
         if plan is None:
             return None
-        awaited = [each.loaded for each in _resumers if each.loaded is not None and each.loaded.position.trains]
-        if not (awaited and detour.is_expected):
-            return plan
-        is_prelude = not plan.is_loop and any(each.is_before_epochs(opener) for each in awaited)
-        if is_prelude or any(each.would_not_have_read(opener, is_own=each is self.loaded) for each in awaited):
+        if detour.is_made_by(opener, None if loaded is None else loaded.position.loop):
             _begin_detour()
-        return replace(plan, is_prelude=is_prelude)
+        return replace(plan, is_prelude=not plan.is_loop and detour.is_prelude(opener))
 
     def _plan_armed(self, loaded: Loaded, asked: int | None, opener: Opener) -> Plan | None:
         progress = self._progress
@@ -102,11 +97,11 @@ class Resumer:
         loaded.note_claim(asked, is_loop)
         if loaded.is_rest_of_finished_epoch(asked, is_loop):
             progress.iteration = loaded.position.next_epoch
-            self.loaded = None
+            self._disarm()
             return None
         plan = replace(loaded.plan(asked, is_loop), is_loop=is_loop, follows_load=True)
         if plan.resume is None and loaded.epoch > loaded.position.next_epoch:
-            self.loaded = None
+            self._disarm()
             return plan
         if loaded.position.trains and (is_loop or plan.is_skip or plan.resume is not None):
             self.turn_back()
@@ -124,8 +119,7 @@ class Resumer:
 
     def _rewind(self, loaded: Loaded) -> None:
         is_still_read = self._progress.open and not loaded.position.trains
-        has_begun_another_epoch = self.loaded is None and loaded.position.trains
-        if is_still_read or has_begun_another_epoch or loaded.source.continues_after_break:
+        if is_still_read or loaded.source.continues_after_break:
             return
         self.loaded = loaded
         self._progress.iteration = loaded.epoch
@@ -137,9 +131,8 @@ class Resumer:
         self._progress.begin(new)
         if not new.plan.is_prelude:  # Its `backward` would be for statistics.
             activity.open[new] = self._on_training
-        for each in list(_resumers):
-            if each.check is not None:
-                each.check.on_pass(new, is_own=each is self)
+        if self.check is not None:
+            self.check.on_opening()
 
     # On trial
 
@@ -158,7 +151,7 @@ class Resumer:
         if not is_beside_another:
             detour.undo()
         self._progress.iteration = self.loaded.epoch
-        if self.loaded.is_inside_epoch:
+        if detour.is_inside_epoch:
             _begin_detour()
 
     def _on_training(self, current: Pass, training: Training) -> None:
@@ -168,6 +161,8 @@ class Resumer:
         is_newest = current is self._progress.open[-1] if self._progress.open else False
         if current.trained_step is None and not (is_newest or training.is_innermost):
             return  # It is left over from a peek at the loader that is trained on.
+        for check in _checks() if current.trained_step is None else ():
+            check.on_new_loop()
         if is_fresh and self.check is not None:
             self.check.on_training(current)
         self._progress.note_training(current, training)
@@ -186,10 +181,13 @@ class Resumer:
         if self._has_used_the_position(left):
             self._disarm()
         progress.close(left)
+        for check in _checks():
+            check.on_close(left)
         loaded = self.loaded
         if loaded is not None and left.plan.follows_load:
             self._dismiss(left, loaded)
-        if (left.plan.is_prelude or left.plan.is_loop) and not activity.open and self._is_between_epochs():
+        # Between epochs, what the script draws on its way to the loop is part of the run, and must not be undone.
+        if (left.plan.is_prelude or left.plan.is_loop) and not activity.open and not detour.is_inside_epoch:
             detour.undo()
 
     def _dismiss(self, left: Pass, loaded: Loaded) -> None:
@@ -200,11 +198,6 @@ class Resumer:
             self._progress.iteration = loaded.epoch
         elif left.plan.is_skip and left.handed_out and not loaded.position.trains:
             loaded.is_for_skips_only = True
-
-    @staticmethod
-    def _is_between_epochs() -> bool:
-        """There the script's own draws up to its loop are part of the run, so a detour is undone at once."""
-        return not any(each.loaded is not None and each.loaded.is_inside_epoch for each in _resumers)
 
     def _has_used_the_position(self, each: Pass) -> bool:
         """Without having been seen to train."""
@@ -224,6 +217,8 @@ class Resumer:
         self.loaded = None
         self.epoch_shift = loaded.epoch_shift
         position = loaded.position
+        if position.trains:
+            detour.end()
         if loaded.epoch < position.epoch:
             self.check = None
             explain(
@@ -245,3 +240,7 @@ class Resumer:
 
 def _begin_detour() -> None:
     detour.begin(lambda: [each.rewinder() for each in _resumers if each.loaded is not None])
+
+
+def _checks() -> list[ResumeCheck]:
+    return [each.check for each in _resumers if each.check is not None]

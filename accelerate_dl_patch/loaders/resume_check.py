@@ -2,6 +2,7 @@
 
 from ..checkpoint.position import Position
 from ..messages import explain, script_line
+from . import sites
 from .passes import Pass
 
 
@@ -13,31 +14,40 @@ class ResumeCheck:
         self._line = "the script"  # that has opened the latest pass
         self._is_due = position.window > 0  # The saved run was seen to train on this loader.
         self._continued_at = 0  # the step at which a plain loop went on, while the script's cap is not known
+        self._is_at_cap = False  # whether the latest loop was broken off after as many steps
         self._trained: Pass | None = None
-        self._latest: Pass | None = None
+        self._training: sites.Stack | None = None  # where that pass trains
         self._may_miss_evaluation = position.finished and position.was_inside_loop
 
-    def on_pass(self, new: Pass, is_own: bool) -> None:
-        latest = self._latest
-        if new.plan.is_prelude:
-            return
-        if is_own and self._is_due:
+    def on_opening(self) -> None:
+        if self._is_due:
             self._line = script_line()
-        if self._may_miss_evaluation and not is_own and latest is not None and latest.closed and latest.finished:
+
+    def on_close(self, left: Pass) -> None:
+        """Of a pass over any loader."""
+        if left.trained_step is None:
+            self._check_for_evaluation(left)
+        else:
+            self._is_at_cap = not left.finished and left.trained_step == left.plan.first_step + self._continued_at
+
+    def _check_for_evaluation(self, left: Pass) -> None:
+        trained = self._trained
+        if not self._may_miss_evaluation or left.plan.is_prelude:
+            return
+        if trained is None or self._training is None:
+            self._may_miss_evaluation = False  # This is that evaluation.
+        elif trained.closed and sites.is_in_epoch_loop(left.opener.next, trained.opener.next, self._training):
+            self._may_miss_evaluation = False
             explain(
                 f"The checkpoint was saved on the last batch of epoch {self._position.epoch}, and this script "
                 "evaluates after an epoch. The resume has left that evaluation out, so later random draws and "
                 "shuffles differ from the saved run's. No sample is lost. To be exact, save after the evaluation."
             )
-        is_that_evaluation = latest is None and not is_own
-        if is_that_evaluation or (latest is not None and latest.closed and latest.finished):
-            self._may_miss_evaluation = False
-        if is_own and not (latest is not None and not latest.closed and latest.trained_step is not None):
-            self._latest = new
 
     def on_training(self, current: Pass) -> None:
         if self._trained is not None and self._trained is not current:
-            self._check_for_cap(self._trained)
+            self._may_miss_evaluation = False
+        self._training = self._training or sites.here()
         self._trained = current
         if not self._is_due:
             return
@@ -71,10 +81,10 @@ class ResumeCheck:
                 f"{self._line}, start the loop over epochs at loader.iteration."
             )
 
-    def _check_for_cap(self, left: Pass) -> None:
-        """The script has left one loop, and trains on in another."""
+    def on_new_loop(self) -> None:
+        """The script trains in another pass, over any loader."""
         step = self._continued_at
-        if step and left.trained_step == left.plan.first_step + step and left.closed and not left.finished:
+        if self._is_at_cap:
             explain(
                 f"This script ends its epochs after {step} steps, and the checkpoint was saved there. The loader could "
                 f"not know that yet, and went on with step {step + 1} where the saved run began anew. Call "

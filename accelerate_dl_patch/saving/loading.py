@@ -18,6 +18,7 @@ from ..checkpoint.records import digest
 from ..checkpoint.resume import Outcome, Resume
 from ..errors import CheckpointError
 from ..loaders.core import LoaderCore
+from ..loaders.detours import detour
 from ..messages import begin_resume, explain
 from ..ranks import loads
 from ..ranks.group import Group
@@ -150,6 +151,9 @@ class Loading:
         return tuple(part if alike else None for part, alike in zip(saved, self._draws_like_first, strict=True))
 
     def carry_out(self, registered: Collection[Any] = ()) -> None:
+        detour.end()
+        for position in self._waiting.values():
+            detour.expect(position)
         for target, resume in zip(self._targets, self.resumes, strict=True):
             if resume is not None:
                 target.core.resume(resume, registered)

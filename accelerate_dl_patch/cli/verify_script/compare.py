@@ -11,14 +11,9 @@ from .launch import Run
 from .trace import Checkpoint, Step, Trace
 from .verdict import Difference, Verdict
 
-_TOO_EARLY = (
-    "The script goes on before the saved position, so samples are trained on again. If it gives skip_first_batches "
-    "a wrong count, pass --trust-checkpoint. If it skips nothing, pass --stateful."
-)
-_TOO_LATE = (
-    "The script goes on beyond the saved position, so samples are lost. If it gives skip_first_batches a wrong count, "
-    "pass --trust-checkpoint. If it skips batches with `continue`, leave out --stateful, which skips them too."
-)
+_REMEDY = "If it skips by a count of its own, make that the number of batches that it has had of the epoch."
+_TOO_EARLY = f"The script goes on before the saved position, so samples are trained on again. {_REMEDY}"
+_TOO_LATE = f"The script goes on beyond the saved position, so samples are lost. {_REMEDY}"
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ def _pair_up(first: Run, resumed: Run, saved: Checkpoint, loaded: Checkpoint, st
             if loaded.after_steps + place < len(after.steps):
                 found = after.steps[loaded.after_steps + place]
                 if place == 0:
-                    # A script that skips by `continue` is handed the epoch's earlier batches, and drops them.
+                    # A script that skips by `continue` is handed batches to drop.
                     found = replace(found, batches=found.batches[-len(wanted.batches) :])
                 pairs.append(_Pair(number, rank, wanted, found))
             elif after.exit_status is not None:

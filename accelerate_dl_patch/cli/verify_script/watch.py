@@ -70,7 +70,7 @@ class Watcher:
         self._origin: int | None = 0 if job.resumes else None
 
     def install(self) -> None:
-        _wrap(Loader, "__iter__", self._iterate)
+        _wrap(Loader, "_batches", self._iterate)
         _wrap(torch.autograd, "backward", self._train)  # behind `accelerator.backward` and `loss.backward`
         _wrap(AcceleratedOptimizer, "step", self._train)
         _wrap(files.Save, "__init__", self._begin_save)
@@ -82,10 +82,10 @@ class Watcher:
 
     # Batches and steps
 
-    def _iterate(self, original: Function, loader: Loader) -> Iterator[Any]:
+    def _iterate(self, original: Function, loader: Loader, *args: Any) -> Iterator[Any]:
         loop = _Loop()
         try:
-            with closing(original(loader)) as batches:
+            with closing(original(loader, *args)) as batches:
                 for batch in batches:
                     current = loader.patch_core.progress.latest
                     if current is not None:
