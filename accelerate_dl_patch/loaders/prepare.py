@@ -8,6 +8,7 @@ split again or rebuilt by it, and so go around it.
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from accelerate.data_loader import IterableDatasetShard
@@ -15,15 +16,18 @@ from accelerate.state import PartialState
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..messages import inform, warn_once
+from ..process import process_count
 from ..ranks.seat import Seat
 from ..sources.adapted import LoaderAdapter, adapter_for, holds_sharded_dataset
 from ..sources.adapted.adapter import derives_from
-from ..sources.adapted.webdataset import is_split_mix
+from ..sources.adapted.webdataset import WebDatasetAdapter, is_split_mix
 from ..sources.contract import Sharding
 from ..sources.indexed.dealer import OneByOne
-from . import new_options
+from ..sources.stream.datasets.streams import node_count
+from . import new_options, one_order
 from .base import Loader, read_from
 from .dispatcher import DataLoaderDispatcher, replicas_in
+from .own_split import FoundSplit, Rank, find_split
 from .shard import DataLoaderShard, StatefulDataLoaderShard
 from .sharding import is_declared_sharded, settings_of, sharded_by
 from .spread import EachReads
@@ -64,6 +68,9 @@ class _Preparation:
         count = state.num_processes if options["num_processes"] is None else options["num_processes"]
         self._rank = index // replicas
         self._world = max(count // replicas, 1)
+        # A caller may pass the ranks of a smaller group, and the patch knows no way to meet only those.
+        self._spans_all_ranks = self._world > 1 and count == process_count()
+        self._found: FoundSplit | None = None
 
     def run(self) -> Any:
         loader = self._loader
@@ -84,7 +91,9 @@ class _Preparation:
         return self._options["device"] if self._options["put_on_device"] else None
 
     def _spread(self, prepared: Loader) -> EachReads:
-        return EachReads(self._options["even_batches"] and self._world > 1, Seat(prepared.patch_core.layout.mode))
+        talks = self._options["even_batches"] and self._world > 1
+        lengths = None if self._found is None else self._found.lengths
+        return EachReads(talks, Seat(prepared.patch_core.layout.mode), lengths)
 
     def _announce(self, cause: str) -> None:
         if self._world > 1:
@@ -101,6 +110,8 @@ class _Preparation:
             "torch_device_mesh": options.get("torch_device_mesh"),
         }
         is_sharded = is_declared_sharded(loader) or adapter.is_sharded()
+        if not is_sharded and isinstance(adapter, WebDatasetAdapter) and self._has_own_shards():
+            is_sharded = True
         dispatches = options["dispatch_batches"] if is_sharded is None else not is_sharded
         if self._world > 1 and dispatches:
             slice_fn = options.get("slice_fn_for_dispatch")
@@ -110,6 +121,13 @@ class _Preparation:
         prepared = DataLoaderShard(adapter, self._device(), _sharding=sharding, **shared)
         prepared.patch_core.spread = self._spread(prepared)
         return prepared
+
+    def _has_own_shards(self) -> bool:
+        """For a WebDataset that has been given other shards on each rank. A `WebLoader` begins with a `DataLoader`."""
+        inner = self._loader if isinstance(self._loader, DataLoader) else self._loader.pipeline[0]
+        if not (self._spans_all_ranks and isinstance(inner, DataLoader)):
+            return False
+        return find_split(inner, Rank(self._rank, self._world)) is not None
 
     def _rebuilt(self) -> Any:
         loader = self._loader
@@ -125,18 +143,37 @@ class _Preparation:
             options.update(num_processes=1, process_index=0, dispatch_batches=False, split_batches=False)
             if "torch_device_mesh" in options:
                 options["torch_device_mesh"] = None
+        if self._needs_one_order(is_split):
+            one_order.share_shuffles(loader)
+        had_generator = one_order.has_own_generator(loader)
         stand_in = _with_batch_sampler(loader)
         result = self._stock(stand_in, **options)
         prepared = vars(result).get("_loader", result)  # XLA wraps it
+        if isinstance(prepared, DataLoaderShard) and self._spans_all_ranks and not is_split:
+            one_order.share_sampler_seed(prepared, options.get("data_seed"), had_generator)
         if isinstance(prepared, Loader):
             self._finish(prepared, stand_in, is_split)
         return result
+
+    def _needs_one_order(self, is_split: bool) -> bool:
+        """Whether each rank takes its share of data that it has put in order itself."""
+        if not self._spans_all_ranks:
+            return False
+        if is_split:
+            return node_count(self._loader.dataset) > 1
+        dispatches = self._options["dispatch_batches"]
+        if dispatches is None:
+            dispatches = self._options["put_on_device"] and isinstance(self._loader.dataset, IterableDataset)
+        return not dispatches
 
     def _is_split_already(self) -> bool:
         dataset = self._loader.dataset
         split = sharded_by(self._loader)
         if split is None and self._world > 1 and is_split_mix(dataset):
             split = "split_by_node", None
+        if split is None and self._spans_all_ranks:
+            self._found = find_split(self._loader, Rank(self._rank, self._world))
+            split = None if self._found is None else (self._found.cause, None)
         if split is not None:
             cause, ranks = split
             self._announce(cause)
@@ -165,9 +202,12 @@ class _Preparation:
         sharding = Sharding(
             own_part=(self._rank, self._world) if (is_split or is_by_file) and self._world > 1 else None,
             whole=loader.dataset if is_by_file else None,
-            is_declared=is_declared_sharded(loader),
+            is_declared=is_declared_sharded(loader) or self._found is not None,
             may_dispatch=self._options["dispatch_batches"] is not False and self._options["put_on_device"],
         )
+        has_all_the_data = not is_split or (self._found is not None and self._found.is_by_sampler)
+        if isinstance(prepared, DataLoaderShard) and self._spans_all_ranks and has_all_the_data:
+            sharding = replace(sharding, relays=one_order.relays_for(base, is_split))
         read_from(prepared, base, sharding)
         if isinstance(prepared, DataLoaderShard):
             prepared.patch_core.spread = self._spread(prepared)

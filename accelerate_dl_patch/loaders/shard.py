@@ -69,6 +69,9 @@ class DataLoaderShard(Loader, StockShard):
 
     def _whole_length(self) -> int:
         batches = len(self.base_dataloader)
+        spread: Any = self.patch_core.spread
+        if spread.talks and spread.lengths is not None and spread.lengths.own == batches:
+            return spread.lengths.evened_out
         shard: Any = getattr(self.base_dataloader, "batch_sampler", None)
         if getattr(shard, "split_batches", False) and not (shard.even_batches or shard.drop_last):
             # Stock counts the last batch also on a rank whose part of it is empty.

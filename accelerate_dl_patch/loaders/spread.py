@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from accelerate.state import GradientState
 
@@ -48,6 +48,13 @@ class Spread(Protocol):
         return
 
 
+class Lengths(NamedTuple):
+    """In batches, as of `prepare`."""
+
+    own: int
+    evened_out: int  # the steps that all ranks take
+
+
 def _rendezvous_of_all(seat: Seat) -> Rendezvous:
     """For a pass that needs all ranks on stock too."""
     rendezvous = seat.rendezvous_of_all()
@@ -63,6 +70,7 @@ def _rendezvous_of_all(seat: Seat) -> Rendezvous:
 class EachReads(Spread):
     talks: bool = False  # whether the ranks may wait for each other; not with `even_batches=False`
     seat: Seat = field(default_factory=Seat)
+    lengths: Lengths | None = None  # of parts that `prepare` has found to be split
 
     def layout(self, source: Source) -> Layout:
         return source.layout()
@@ -118,8 +126,8 @@ class EachReads(Spread):
                 return
             warn_once(
                 "The ranks go through the data in different orders, so in each epoch some samples are lost and others "
-                "repeated. Seed the shuffle alike on all ranks. A sampler that draws from the global generator needs "
-                "one of its own, because work on one rank alone moves the global one.",
+                "repeated. Seed the shuffle alike on all ranks. If each rank is meant to read data of its own, prepare "
+                "accelerate_dl_patch.already_sharded(loader).",
                 any_rank=True,
             )
 

@@ -9,12 +9,14 @@ Callers use nothing but these two protocols. Where the kind of data matters to t
 
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..checkpoint.layout import Layout
 from ..checkpoint.position import InEpoch
 from ..checkpoint.resume import Resume
 from ..checkpoint.states import CarryOver, Cursor, Start
+
+T = TypeVar("T")
 
 # How many reads before the position keep their random state, for sources that can only start over.
 LOGGED_READS = 64
@@ -25,15 +27,31 @@ REPLAY_ADVICE = (
 )
 
 
+class Relay(Protocol):
+    """Carries values from rank 0, which never waits, to the other ranks."""
+
+    is_sender: bool
+
+    def share(self, number: int, own: T) -> T:
+        """Rank 0's value with that number. It is this rank's own if rank 0 turns out to be elsewhere."""
+
+    def moment(self) -> int:
+        """Changes with every collective."""
+
+
 @dataclass(frozen=True)
 class Sharding:
     """What `prepare` knows of how the data was split, and a source could not find out."""
 
     own_part: tuple[int, int] | None = None  # (index, count), if each rank reads a part of its own
     whole: Any = None  # the stream from which that part was cut by file
-    is_declared: bool = False  # by `already_sharded`, so in a way that only the script knows
+    is_declared: bool = False  # whether it is split in a way that only the script knows
     may_dispatch: bool = True  # False with `dispatch_batches=False`
     measures: bool = True  # whether a stream may be asked for its length
+    relays: Callable[[], Relay | None] | None = None  # if each pass has to have the order of rank 0
+
+    def relay_for_pass(self) -> Relay | None:
+        return None if self.relays is None else self.relays()
 
 
 @dataclass(frozen=True)

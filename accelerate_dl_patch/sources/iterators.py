@@ -1,5 +1,6 @@
-"""Two ways in which users' iterators need more care than Python gives them."""
+"""Ways in which users' iterators need more care than Python gives them."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import chain, islice, repeat
 from typing import Any
@@ -8,6 +9,11 @@ from typing import Any
 def only_next(iterator: Any) -> Iterator[Any]:
     """`islice` and `for` call `iter` again, which restarts an object that resets itself there and returns `self`."""
     return chain(map(next, repeat(iterator)))  # `chain` stays at its end, where `map` would ask again.
+
+
+def is_one_shot(value: Any) -> bool:
+    """Whether it is an iterator whose place no attribute shows, such as a generator or an open file."""
+    return isinstance(value, Iterator) and not inspect.isfunction(type(value).__next__)
 
 
 def started(batches: Iterator[Any]) -> Iterator[Any]:

@@ -4,7 +4,7 @@ Accelerate's `BatchSamplerShard` does the same, but can only run from the top. D
 start anywhere, under any world size. Property tests hold the two equal.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -68,14 +68,20 @@ class Samplers:
             return order_of(self.own.sampler, log)
         return order_from(iter(self.own) if begun is None else begun, self.own, log, batched=True)
 
-    def order_at(self, anchor: SamplerAnchor, log: rng.RngLog) -> Order | None:
+    def order_at(
+        self, anchor: SamplerAnchor, log: rng.RngLog, opener: Callable[[Callable[[], Order]], Order]
+    ) -> Order | None:
         """None if the sampler's own state does not lead back there. Many hold only the epoch."""
         sampler = self.innermost
         if not declares_state(sampler):
             return None
-        try:
+
+        def begin() -> Order:
             sampler.load_state_dict(anchor.state.thaw())
-            order = AnchoredOrder(iter(sampler), log, not self.flat, sampler)
+            return AnchoredOrder(iter(sampler), log, not self.flat, sampler)
+
+        try:
+            order: Any = opener(begin)
             return order if order.go_on_from(anchor) else None
         except Exception:  # Running it from the top still works.
             return None

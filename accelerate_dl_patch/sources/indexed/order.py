@@ -33,7 +33,8 @@ class Order:
     """Entries read from a sampler's iterator: indices, or with `batched` whole batches of them."""
 
     def __init__(self, entries: Iterator[Any], log: rng.RngLog, batched: bool = False) -> None:
-        self._entries = only_next(entries)
+        self.entries = only_next(entries)
+        self.reader: Callable[[Order, int, int], list[Any]] | None = None  # takes a place and a count, and pulls
         self._log = log
         self._batched = batched
         self._ahead: deque[Any] = deque()
@@ -56,8 +57,11 @@ class Order:
         return None
 
     def _next(self, count: int) -> list[Any]:
+        return self.pull(count) if self.reader is None else self.reader(self, self._read, count)
+
+    def pull(self, count: int) -> list[Any]:
         # Some batch samplers refill one list.
-        return [entry[:] if type(entry) is list else entry for entry in islice(self._entries, count)]
+        return [entry[:] if type(entry) is list else entry for entry in islice(self.entries, count)]
 
     def take(self, count: int) -> list[Any]:
         entries = self.peek(count)

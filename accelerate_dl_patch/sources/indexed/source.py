@@ -4,8 +4,9 @@ To resume, the samplers are wound back to how the epoch found them. They then gi
 is a place. As the count is of all ranks' samples, it also holds under another world size or batch size.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,11 +25,15 @@ from ...settings import settings
 from ...state import rng
 from ...state.attributes import Attributes, ChangedAttributes, warn_of_losses
 from ...state.effects import SideEffects
+from ...state.walk import parts_of
 from .. import epochs
 from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from ..iterators import is_one_shot
 from ..workers import Workers
+from .common_order import CommonOrder
 from .dealer import Dealer, Samplers
 from .fetcher import DatasetState, Fetcher
+from .order import Order
 from .reader import IndexedReader, Loading
 
 
@@ -41,6 +46,7 @@ class IndexedSource(Source):
         samplers = Samplers(loader)
         ordering = (samplers.own, SimpleNamespace(generator=loader.generator))
         self._samplers = ChangedAttributes(ordering, skip=loader.dataset, declared=True)
+        self._can_rewind = not _holds_iterators(samplers.own, loader.dataset)
         self._dataset_state = DatasetState(loader.dataset)
         self._loading = Loading(Workers(loader))
         self._effects = self._find_effects()
@@ -116,12 +122,17 @@ class IndexedSource(Source):
                 begun = samplers.begin()
         return begun
 
+    def _common_order(self, begin: Callable[[], Order]) -> Order:
+        relay = self._sharding.relay_for_pass()
+        return begin() if relay is None else CommonOrder(relay, self._samplers, self._can_rewind, begin).open()
+
     def _new_dealer(self, start: IndexedStart, log: rng.RngLog) -> Dealer:
         samplers = Samplers(self.loader)
 
         def begin() -> Dealer:
             begun = self._begin(samplers, start.draws_seed, start.has_workers)
-            return Dealer(samplers, samplers.order(begun, log))
+            order = partial(samplers.order, begun, log)
+            return Dealer(samplers, self._common_order(order) if begun is None else order())
 
         if not (self._samplers.were_restored and start.samplers.declared):
             return begin()
@@ -209,7 +220,7 @@ class IndexedSource(Source):
         before = rng.capture()
         if opening.start.draws_seed:
             self._loading.workers.draw_seed()
-        if (order := samplers.order_at(opening.cursor.anchor, log)) is not None:
+        if (order := samplers.order_at(opening.cursor.anchor, log, self._common_order)) is not None:
             return Dealer(samplers, order)
         rng.restore(before)
         self._samplers.rewind(_attributes_for(resume, opening.start.samplers))
@@ -256,6 +267,10 @@ class IndexedSource(Source):
 
 def _shuffles(samplers: Samplers) -> bool:
     return type(samplers.innermost).__name__ != "SequentialSampler"
+
+
+def _holds_iterators(sampler: Any, dataset: Any) -> bool:
+    return any(is_one_shot(value) for part in parts_of(sampler, dataset).values() for value in vars(part).values())
 
 
 def _attributes_for(resume: Resume, saved: Attributes) -> Attributes:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain, cycle, islice
 from typing import Any
 
+from ...batches import fingerprint
 from ...checkpoint.encoding import is_loadable
 from ...checkpoint.states import Snapshots, StreamCursor, StreamStart, WorkerState
 from ...messages import replaying, warn_once
@@ -109,11 +110,16 @@ class StreamReader(Reader):
         handed_out = tuple(states)  # `states` also knows of the reads that met a worker's end.
         carry_overs: list[Snapshot | None] = [None] * count
         running = set(range(count))
+        to_compare = 2 * count if count > 1 and self._template.lanes is None else 0
+        checksums: list[int] = []
         for number, (batch, note) in zip(self._turns(), replies, strict=False):
             report: Report = note.content
             states[number] = updated(states[number], report.news)
             carry_overs[number] = report.carry_over or carry_overs[number]
             if report.sizes is not None:
+                if len(checksums) < to_compare:
+                    checksums.append(fingerprint(batch))
+                    _warn_if_repeated(checksums, count)
                 handed_out = (*handed_out[:number], states[number], *handed_out[number + 1 :])
                 yield Item(batch, *report.sizes, (handed_out, (number + 1) % count))
                 continue
@@ -136,6 +142,17 @@ class StreamReader(Reader):
     def caught_up(self, precisely: bool) -> None:
         if self.on_catching_up is not None:
             self.on_catching_up(precisely)
+
+
+def _warn_if_repeated(checksums: list[int], workers: int) -> None:
+    """Given those of a pass's first batches. Two rounds tell repeats from batches that only look alike."""
+    first, second = set(checksums[:workers]), set(checksums[workers:])
+    is_same_in_all_workers = len(checksums) == 2 * workers and len(first) == len(second) == 1
+    if is_same_in_all_workers and first != second:
+        warn_once(
+            f"All {workers} workers of this stream yield the same samples, so an epoch has each of them {workers} "
+            "times. Split the stream with torch.utils.data.get_worker_info(), or use one worker at most."
+        )
 
 
 def _storable(head: Snapshot | None) -> Snapshot | None:

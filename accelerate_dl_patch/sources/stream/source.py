@@ -126,6 +126,7 @@ class StreamSource(Source):
         seed = self._draw()
         if seed is not None and opening.common_seed is not None:
             seed = opening.common_seed(seed)
+        self._seed_workers_alike()
         start = StreamStart(seed, self._workers.seeding, self._seeder.capture(), self._seeder.seeds)
         self._attributes.forget_the_script()
         inherited = self._carry_overs if self._inherited else ()
@@ -133,6 +134,11 @@ class StreamSource(Source):
             inherited = (self._local.carry_over(),)
         states = [WorkerState(start=each) for each in inherited or [None] * max(self.loader.num_workers, 1)]
         return start, StreamCursor(0, tuple(states), 0, [])
+
+    def _seed_workers_alike(self) -> None:
+        relay = self._shape.sharding.relay_for_pass() if self.loader.num_workers else None
+        if relay is not None and (seeding := relay.share(0, self._workers.seeding)) != self._workers.seeding:
+            self._workers.reset(seeding)
 
     def _start_again(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
         assert opening.resume is not None
@@ -185,6 +191,7 @@ class StreamSource(Source):
                 reader.on_end = partial(setattr, self, "_carry_overs")
                 return reader.read_through(partial(self._run, worker), loader.persistent_workers)
             self._local = stream
+            worker.relay = self._shape.sharding.relay_for_pass()
             reader.on_catching_up = partial(_catch_up, stream, opening.resume)
             return reader.read_here(worker, pinner(loader))
 

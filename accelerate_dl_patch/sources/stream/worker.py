@@ -3,7 +3,9 @@
 A worker reports its state with every batch. The large parts of that are sent only when they have changed.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -11,10 +13,14 @@ from ...checkpoint.states import WorkerState
 from ...errors import CheckpointError
 from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
+from ..contract import Relay
+from ..draws import with_draws_of_rank_zero
 from ..share import Share
 from ..workers import Note
 from .copy import StreamCopy
 from .kind import PipeSetup
+
+T = TypeVar("T")
 
 
 class Batching(NamedTuple):
@@ -54,14 +60,18 @@ class StreamWorker:
         self.dataset = stream.dataset
         self._batching = batching
         self._own_rng = own_rng
+        self.relay: Relay | None = None  # if the stream shuffles with the training process's global generators
         stream.effects = batching.effects
+
+    def _in_common_order(self, number: int, read: Callable[[], T]) -> T:
+        return read() if self.relay is None else with_draws_of_rank_zero(self.relay, number, read)
 
     def open(self, goal: Goal) -> None:
         """Begin a pass at the anchor before the goal. `catch_up` reads the rest of the way."""
         effects = self._batching.effects
         effects.look_again()
         self.stream.own_rng = self._own_rng or get_worker_info() is not None
-        self.stream.open(goal.epoch, goal.setup, goal.state, goal.restore)
+        self._in_common_order(0, partial(self.stream.open, goal.epoch, goal.setup, goal.state, goal.restore))
         effects.begin_reading()
         self._goal = goal
         self._batches = 0
@@ -93,7 +103,7 @@ class StreamWorker:
 
     def _read(self, share: Share, count: int) -> Batch | None:
         stream = self.stream
-        samples = stream.take(count)
+        samples = self._in_common_order(stream.state.samples + 1, partial(stream.take, count))
         if stream.state.head is None and share.pad and not share.drop_last:
             stream.state = stream.state._replace(head=Snapshot(samples))
         is_whole = len(samples) == share.total

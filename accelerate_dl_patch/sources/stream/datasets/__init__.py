@@ -14,7 +14,8 @@ subclasses that yield the same rows.
     seeking/      a source that resumes in the middle of a file
     seeds.py      giving an unseeded stream the order of an earlier run
     files.py      reading only some of a stream's files
+    tables.py     the script's calls of `shard` and `shuffle`, and the row order of a map-style dataset
 
-Only `kind.py`, `streams.py` and `tree.py` may be imported before the script has imported `datasets`. The library has no
-public interface for any of this, so its private names are used here, and nowhere outside this folder.
+Only `kind.py`, `streams.py`, `tables.py` and `tree.py` may be imported before the script has imported `datasets`. The
+library has no public interface for any of this, so its private names are used here, and nowhere outside this folder.
 """

@@ -38,6 +38,10 @@ def seeds_of(stream: Any) -> list[str]:
     return [_state_of(generator) for generator in _generators_of(stream)]
 
 
+def is_unseeded(stream: Any) -> bool:
+    return any(map(_is_unseeded, _generators_of(stream)))
+
+
 def with_seeds(stream: Any, seeds: list[str]) -> bool:
     """Give a stream that is not yet split by file the order of the run that `seeds` came from.
 

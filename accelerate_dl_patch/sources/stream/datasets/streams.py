@@ -72,6 +72,16 @@ def seeds_of(dataset: Any) -> list[list[str]]:
     return found
 
 
+def is_unseeded(dataset: Any) -> bool:
+    """Whether the operating system has chosen some stream's order, so that every process has another."""
+    found = streams_in(dataset)
+    if not found:
+        return False
+    from . import seeds
+
+    return any(map(seeds.is_unseeded, found))
+
+
 def with_seeds(dataset: Any, saved: list[list[str]]) -> bool:
     """Give unseeded streams the order of the run that `saved` came from. Returns whether all have that order now.
 
