@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from ..backends import dcp, deepspeed, ulysses, xla
 from ..loaders.dispatcher import DataLoaderDispatcher
+from ..loaders.joining import patched_join_uneven_inputs
 from ..loaders.prepare import patched_prepare
 from ..loaders.shard import DataLoaderShard
 from ..loaders.skip import patched_skip
 from ..ranks.progress import counted_as
 from ..saving import accelerator_state
+from ..sources.stream.datasets import tables
 from ..trainer.hooks import patched_train
 from . import accelerator, collectives
 from .announcement import announcing
@@ -110,6 +112,7 @@ ACCELERATE = (
     Row(_ACCELERATOR, "Accelerator.prepare_data_loader", _prepare_method, ()),
     Row(_ACCELERATOR, "Accelerator.backward", accelerator.noting_backward, ()),
     Row("accelerate.optimizer", "AcceleratedOptimizer.step", accelerator.noting_step, ()),
+    Row(_ACCELERATOR, "Accelerator.join_uneven_inputs", patched_join_uneven_inputs, ("even_batches",)),
     Row(_ACCELERATOR, "Accelerator.prepare_model", collectives.after_wrapping, ("model",)),
     Row("accelerate.state", "PartialState.__init__", collectives.opening_the_board, ()),
     Row("accelerate.state", "PartialState.wait_for_everyone", collectives.counting, ()),
@@ -146,6 +149,15 @@ BACKENDS = (
         _ACCELERATOR,
         (Row(_ACCELERATOR, "Accelerator._prepare_deepspeed", deepspeed.patched_prepare_deepspeed, ()),),
         "under DeepSpeed, prepare a loader that is no DataLoader with accelerator.prepare_data_loader",
+    ),
+    Backend(
+        "datasets",
+        (
+            Row("datasets", "Dataset.shard", tables.noting_shards, ("num_shards",)),
+            Row("datasets", "Dataset.shuffle", tables.noting_shuffles, ("seed", "generator")),
+            Row("datasets", "IterableDataset.shard", tables.noting_shards, ("num_shards",)),
+        ),
+        "declare a dataset that you have split with shard() by accelerate_dl_patch.already_sharded(loader)",
     ),
     Backend(
         _DCP,
