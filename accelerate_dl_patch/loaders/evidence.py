@@ -35,7 +35,7 @@ _FILE_LIST = re.compile(r"file|path|shard|url", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\S*(/\S+|\.\w{1,8})")
 _SHUFFLE = re.compile(r"shuffle|randperm|permut")
 _DRAW = re.compile(r"^rand|choice|multinomial")
-_COLLECTIVE = re.compile(r"broadcast|all_gather|all_reduce|gather_object|barrier|wait_for_everyone")
+_COLLECTIVE = re.compile(r"broadcast(_object_list)?$|all_gather|all_reduce|gather_object|barrier|wait_for_everyone")
 
 
 class Named(NamedTuple):
@@ -81,8 +81,13 @@ class Survey:
         return any(is_hf_stream(value) or is_hf_table(value) for _, value in self._values)
 
     @property
-    def file_lists(self) -> list[Any]:
-        return [value for name, value in self._values if _is_file_list(name, value)]
+    def file_lists(self) -> dict[str, list[Any]]:
+        """Lists of one name are joined, because a shuffle may have put them in another order."""
+        lists: dict[str, list[Any]] = {}
+        for name, value in self._values:
+            if _is_file_list(name, value):
+                lists.setdefault(name, []).extend(value)
+        return lists
 
     @property
     def can_probe(self) -> bool:
@@ -139,10 +144,12 @@ def _reachable(root: Any, skip: Any, without: Collection[str] = ()) -> Iterator[
         yield Named(name, value)
         if id(value) not in seen:
             seen[id(value)] = value
-            queue.extend(Named(str(key), child) for key, child in _children(value).items())
+            children = _children(value).items()
+            queue.extend(Named(key if isinstance(key, str) else name, child) for key, child in children)
 
 
 def _children(value: Any) -> dict[Any, Any]:
+    """Those with a number for a key go by the name of `value`."""
     kind = type(value)
     if issubclass(kind, (list, tuple, dict)):
         if len(value) > _MOST_ENTRIES:

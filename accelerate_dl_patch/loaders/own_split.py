@@ -7,7 +7,8 @@ for nobody. In any doubt, and for a rank that prepares the loader alone, the ans
 import heapq
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -105,12 +106,14 @@ class _Comparison:
 
         return self._group.everyone and self._group.combine((self._rank.number, own), judge)
 
-    def has_files_apart(self, lists: list[Sequence[Any]]) -> bool:
+    def has_files_apart(self, lists: dict[str, list[Any]]) -> bool:
         """Equal paths settle it without opening a file. Other paths may still lead to copies of the same files."""
-        by_name = [heapq.nsmallest(_COMPARED_FILES, map(str, each), key=_name_first) for each in lists]
-        if not self._are_apart([[digest(path) for path in paths] for paths in by_name], _has_list_apart):
-            return False
-        return self._are_apart([[_identity(path) for path in paths] for paths in by_name], _has_list_apart)
+        some = {name: heapq.nsmallest(_COMPARED_FILES, map(str, each), key=_name_first) for name, each in lists.items()}
+
+        def are_apart_by(describe: Callable[[str], str]) -> bool:
+            return self._are_apart({name: list(map(describe, paths)) for name, paths in some.items()}, _has_list_apart)
+
+        return are_apart_by(digest) and are_apart_by(_identity)
 
     def confirm(self, cause: str, survey: Survey, reading: Reading, is_cut: bool) -> FoundSplit | None:
         """`is_cut` is whether more than the first samples shows that the data was cut into parts."""
@@ -144,8 +147,8 @@ def _hold_other_samples(first: Holding | None, second: Holding | None) -> bool:
     return first is not None and second is not None and first.is_apart_from(second)
 
 
-def _has_list_apart(first: list[list[str]], second: list[list[str]]) -> bool:
-    return any(not mostly_same(ours, theirs) for ours, theirs in zip(first, second, strict=False))
+def _has_list_apart(first: dict[str, list[str]], second: dict[str, list[str]]) -> bool:
+    return any(not mostly_same(first[name], second[name]) for name in first.keys() & second.keys())
 
 
 def _name_first(path: str) -> tuple[str, str]:
@@ -154,10 +157,10 @@ def _name_first(path: str) -> tuple[str, str]:
 
 def _identity(path: str) -> str:
     """Equal for copies of a file. One that cannot be read here is known by its name."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return os.path.basename(path)
-    size = os.path.getsize(path)
-    with open(path, "rb") as file:
-        head = file.read(_COMPARED_BYTES)
-        file.seek(max(size - _COMPARED_BYTES, 0))
-        return f"{size} {zlib.crc32(head + file.read())}"
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            head = file.read(_COMPARED_BYTES)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _COMPARED_BYTES, 0))
+            return f"{size} {zlib.crc32(head + file.read())}"
+    return os.path.basename(path)

@@ -138,7 +138,8 @@ def probe(loader: DataLoader, reading: Reading) -> Holding | None:
             worker_init_fn=partial(start_worker, loader.worker_init_fn if loader.num_workers else None),
             multiprocessing_context=loader.multiprocessing_context or "fork",
             generator=torch.Generator(torch.get_default_device()).manual_seed(reading.seed),
-            timeout=timeout().total_seconds() / 2,  # The other ranks are waiting.
+            # A stream may wait for something that the script does only later, and the other ranks are waiting.
+            timeout=max(timeout().total_seconds() / 3, 60),
         )
         (found,) = worker
     except Exception:

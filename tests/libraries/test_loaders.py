@@ -173,7 +173,34 @@ class Around(IterableDataset):
         return iter(self.sources[0])
 
 
-@pytest.mark.parametrize("name", cases(["mosaic", "litdata", "webdataset"]))
+@pytest.mark.parametrize("name", cases(["webdataset"]))
+def test_a_stream_around_a_split_webdataset_is_left_alone(name, root):
+    def run():
+        accelerator = make_accelerator()
+        loader = DataLoader(Around(LOADERS[name](root, BATCH, 0).dataset), BATCH)
+        return [i for batch in accelerator.prepare(loader) for i in ids_in(batch)]
+
+    mine, theirs = on_ranks(2, run)
+    assert sorted(mine + theirs) == list(range(SIZE))
+
+
+@pytest.mark.parametrize("own_loader", [False, True])
+def test_a_webdataset_with_other_shards_on_each_rank_is_left_alone(own_loader, root):
+    import webdataset as wds
+
+    def run():
+        accelerator = make_accelerator()
+        loader = make.webdataset(root, BATCH, 0, own_loader=own_loader)
+        dataset = loader.pipeline[0].dataset if own_loader else loader.dataset
+        dataset.pipeline.remove(wds.split_by_node)
+        dataset.pipeline[0].urls = dataset.pipeline[0].urls[accelerator.process_index :: 2]
+        return [i for batch in accelerator.prepare(loader) for i in ids_in(batch)]
+
+    mine, theirs = on_ranks(2, run)
+    assert sorted(mine + theirs) == list(range(SIZE))
+
+
+@pytest.mark.parametrize("name", cases(["mosaic", "litdata"]))
 def test_a_stream_around_their_datasets_is_warned_about_and_can_be_declared(name, root):
     def run():
         accelerator = make_accelerator()

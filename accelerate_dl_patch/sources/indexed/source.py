@@ -270,7 +270,8 @@ def _shuffles(samplers: Samplers) -> bool:
 
 
 def _holds_iterators(sampler: Any, dataset: Any) -> bool:
-    return any(is_one_shot(value) for part in parts_of(sampler, dataset).values() for value in vars(part).values())
+    parts = parts_of(sampler, dataset).values()
+    return any(is_one_shot(value) for part in parts for value in getattr(part, "__dict__", {}).values())
 
 
 def _attributes_for(resume: Resume, saved: Attributes) -> Attributes:
