@@ -52,12 +52,14 @@ class CachesAShard(IterableDataset):
 
 
 class OpensADescriptor(IterableDataset):
-    descriptor, passes = None, 0
+    descriptor = None
+
+    def __init__(self):
+        self.random = random.Random(0)
 
     def __iter__(self):
         self.descriptor = self.descriptor or os.open(__file__, os.O_RDONLY)
-        self.passes += 1
-        return (os.pread(self.descriptor, 1, self.passes + offset)[0] for offset in range(8))
+        return (os.pread(self.descriptor, 1, offset)[0] for offset in self.random.sample(range(40), 8))
 
 
 class LazyNoise(Numbers):
@@ -153,14 +155,6 @@ def test_what_this_run_starts_from_wins_with_a_warning(changed, tmp_path):
     assert "another seed or other contents" in warning
 
 
-def test_a_seed_that_the_program_has_drawn_is_kept(tmp_path):
-    def loader():
-        return DataLoader(Shuffles(list(range(9)), random.SystemRandom().randrange(2**40, 2**41)))
-
-    wanted = alone(after_an_epoch, tmp_path, loader, False)
-    assert alone(warnings_in, after_an_epoch, tmp_path, loader, True) == (wanted, [])
-
-
 class Watches:
     first = 0
 
@@ -173,12 +167,14 @@ class Watches:
 
 def test_what_the_script_shares_or_sets_is_left_alone(tmp_path):
     def run(resumed):
-        accelerator, args, counts = make_accelerator(), Namespace(steps=0), torch.zeros(6)
+        accelerator, counts = make_accelerator(), torch.zeros(6)
+        args = Namespace(steps=0, counts=counts)
         sampler = Watches(args, counts)
         loader = accelerator.prepare(DataLoader(range(6), sampler=sampler))
         if resumed:
             accelerator.load_state(tmp_path)
             sampler.first = 2
+            counts += 10
         for index in loader:
             args.steps += 1
             counts[index] += 1
@@ -187,7 +183,7 @@ def test_what_the_script_shares_or_sets_is_left_alone(tmp_path):
         return args.steps, counts.tolist(), sampler.counts is counts
 
     alone(run, False)
-    assert alone(run, True) == (4, [0, 0, 1, 1, 1, 1], True)
+    assert alone(run, True) == (4, [10, 10, 11, 11, 11, 11], True)
 
 
 class Levels(Numbers):

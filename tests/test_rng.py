@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from accelerate_dl_patch.state import rng, watch
 
-from .harness import alone
+from .harness import Script, alone, check_every_cut
+from .loaders import ALL
 
 pytestmark = pytest.mark.matrix
 
@@ -62,16 +63,45 @@ def test_the_shortcuts_are_in_use():
     assert [len(locate()) for locate in (watch.python_memory, watch.numpy_memory, watch.both_memories)] == [1, 2, 3]
 
 
-def test_another_bit_generator_is_captured_too():
+BIT_GENERATORS = ["PCG64", "PCG64DXSM", "Philox", "SFC64"]
+
+
+@pytest.mark.parametrize("name", BIT_GENERATORS)
+def test_another_bit_generator_is_captured_too(name):
     def run():
-        rng.capture()
-        np.random.set_bit_generator(np.random.PCG64(0))
+        of_twister = rng.capture()
+        np.random.set_bit_generator(getattr(np.random, name)(0))
         np.random.randn()
         state, drawn = rng.capture(), np.random.randn(3).tolist()
         rng.restore(state)
-        return np.random.randn(3).tolist() == drawn
+        rng.restore(of_twister)  # The script's choice stays.
+        return rng.capture()[1] == state[1], np.random.randn(3).tolist() == drawn
 
-    assert alone(run)
+    assert alone(run) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "workers"),
+    [("Philox", "augmented", 0), ("Philox", "stateful", 1), ("SFC64", "augmented", 1), ("PCG64", "stateful", 0)],
+)
+def test_a_run_under_another_bit_generator_resumes_exactly(name, data, workers, tmp_path):
+    def loader():
+        np.random.set_bit_generator(getattr(np.random, name)(0))
+        return ALL[data](num_workers=workers)
+
+    check_every_cut(Script(loader, epochs=2), tmp_path, every=4)
+
+
+def test_trainer_resumes_under_another_bit_generator(tmp_path):
+    pytest.importorskip("transformers.trainer")
+    from .test_trainer import shuffled, train
+
+    def run(resume):
+        np.random.set_bit_generator(np.random.Philox(0))
+        train(tmp_path, shuffled, resume, max_steps=4, save_steps=2)
+        return np.random.rand()
+
+    assert alone(run, None) == alone(run, tmp_path / "checkpoint-2")
 
 
 def test_workers_are_seeded_on_the_default_device():

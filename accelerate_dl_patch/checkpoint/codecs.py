@@ -9,7 +9,6 @@ import datetime
 import decimal
 import io
 import pathlib
-import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -17,9 +16,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ..state import rng
+from ..state.generator_kinds import BIT_GENERATORS, KINDS
 from ..state.snapshot import Snapshot
 
 _LARGE_SNAPSHOT = 2**14  # bytes
@@ -81,11 +79,6 @@ def _unpack_image(packed: tuple[Any, ...]) -> Any:
     return image
 
 
-def _with(target: Any, method: str, state: Any) -> Any:
-    getattr(target, method)(state)
-    return target
-
-
 def _is_record(kind: Any) -> bool:
     shaped = isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "keys"))
     return shaped and _library_of(kind.__module__) is not None
@@ -138,9 +131,13 @@ def checked(value: Any, kind: type | tuple[type, ...]) -> Any:
     return value
 
 
-def _unpack_legacy_generator(state: Any) -> np.random.RandomState:
-    bits = rng.numpy_generator(state).bit_generator if isinstance(state, dict) else None
-    return _with(np.random.RandomState(bits), "set_state", state)
+def _generator(name: str, packs_into: type) -> _Codec:
+    kind = KINDS[name]
+
+    def accepts(value: Any) -> bool:
+        return type(value) is kind.type or (name == "bits" and type(value) in BIT_GENERATORS.values())
+
+    return _Codec(accepts, kind.get, kind.at, packs_into)
 
 
 def _is_default_dict(value: Any) -> bool:
@@ -193,16 +190,12 @@ CODECS: dict[str | None, _Codec] = {
         lambda value: _pack_array(np.asarray(value)),
         lambda packed: _unpack_array(packed)[()],
     ),
-    "python_rng": _Codec(
-        _exactly(random.Random), random.Random.getstate, lambda s: _with(random.Random(), "setstate", s)
-    ),
-    "numpy_rng": _Codec(_exactly(np.random.Generator), lambda value: value.bit_generator.state, rng.numpy_generator),
-    "numpy_legacy_rng": _Codec(
-        _exactly(np.random.RandomState),
-        lambda value: value.get_state(legacy=False),
-        _unpack_legacy_generator,
-    ),
-    "torch_rng": _Codec(_exactly(torch.Generator), rng.generator_bytes, rng.generator_at, bytes),
+    "python_rng": _generator("python", tuple),
+    "numpy_rng": _generator("numpy", dict),
+    "numpy_legacy_rng": _generator("legacy", object),
+    "numpy_bits": _generator("bits", dict),
+    "numpy_seeds": _generator("sequence", dict),
+    "torch_rng": _generator("torch", bytes),
     "arrow": _Codec(_instance_of("pyarrow", "Table"), _pack_table, _unpack_table, bytes),
     "datasets_key": _Codec(
         lambda value: (type(value).__module__, type(value).__name__) == ("datasets.builder", "Key"),

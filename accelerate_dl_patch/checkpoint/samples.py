@@ -5,15 +5,15 @@ holds cannot be known, so it counts as samples unless it is nothing but single n
 still leads to the same place, by reading the data again.
 """
 
-import random
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..state.attributes import Attributes
+from ..state.changes import Attributes
+from ..state.generator_kinds import GENERATOR_TYPES
 from ..state.snapshot import Snapshot
+from ..state.values import measure
 from .position import InEpoch, Padding, Position
 from .states import (
     AdaptedCursor,
@@ -28,12 +28,14 @@ from .states import (
 )
 from .stored import freeze, thaw
 
-_NO_SAMPLES = (type(None), int, float, np.number, random.Random, np.random.Generator, torch.Generator)
+_NO_SAMPLES = (type(None), int, float, np.number, np.bool_, range, *GENERATOR_TYPES)
 
 
 def _is_counter(value: Any) -> bool:
     """A list of numbers may be tokens, a string may be text, and a dict may be a row."""
-    return isinstance(value, _NO_SAMPLES) or (isinstance(value, (list, tuple, dict)) and not value)
+    if isinstance(value, (list, tuple)):
+        return all(isinstance(entry, GENERATOR_TYPES) for entry in value)
+    return isinstance(value, _NO_SAMPLES) or (isinstance(value, dict) and not value)
 
 
 def _is_counters(state: Any) -> bool:
@@ -52,19 +54,38 @@ def _is_public_anchor(anchor: Snapshot | None) -> bool:
     if not anchor.is_whole or anchor.parts:
         return False
     worker = thaw(anchor, WorkerSnapshot)
-    return _is_counters(worker.dataset) and _is_counters(worker.iterator)
+    return (
+        _is_counters(worker.dataset) and _is_counters(worker.iterator) and _public(worker.collator) is worker.collator
+    )
 
 
 def without_samples(position: Position) -> Position:
     """`position` itself if it holds none."""
     if position.layout is not None and not position.layout.state_may_hold_samples:
-        in_epoch = position.in_epoch and _without_padding(position.in_epoch)
-        return position if in_epoch is position.in_epoch else replace(position, in_epoch=in_epoch)
+        return _with_public_attributes(position)
     remover = _Remover(position)
     public = replace(position, carry_over=remover.carry_over(), in_epoch=remover.in_epoch())
     if not remover.has_removed:
         return position
     return replace(public, lacks_samples=position.lacks_samples or remover.has_removed_the_place)
+
+
+def _with_public_attributes(position: Position) -> Position:
+    """For a library whose own states hold no samples."""
+    carry_over = _public_history(position.carry_over)
+    in_epoch = position.in_epoch and _without_padding(position.in_epoch)
+    if in_epoch is not None and (start := _public_history(in_epoch.start)) is not in_epoch.start:
+        in_epoch = replace(in_epoch, start=start)
+    if carry_over is position.carry_over and in_epoch is position.in_epoch:
+        return position
+    return replace(position, carry_over=carry_over, in_epoch=in_epoch)
+
+
+def _public_history(record: Any) -> Any:
+    if not isinstance(record, AdaptedHistory):
+        return record
+    attributes = _public(record.attributes)
+    return record if attributes is record.attributes else replace(record, attributes=attributes)
 
 
 def _without_padding(in_epoch: InEpoch) -> InEpoch:
@@ -93,13 +114,21 @@ class _Remover:
         """Of map-style data. The sampler gives the right samples without the dataset's own state."""
         if not isinstance(record, (IndexedStart, IndexedCursor, IndexedCarryOver)):
             return record
+        if not isinstance(record, IndexedCursor):
+            samplers = _public_of_samplers(record.samplers)
+            self.has_removed |= samplers is not record.samplers
+            record = replace(record, samplers=samplers)
         return replace(record, workers=tuple(map(self._without_dataset, record.workers)))
 
     def _without_dataset(self, snapshot: Snapshot | None) -> Snapshot | None:
         if snapshot is None or _is_public_anchor(snapshot):
             return snapshot
         self.has_removed = True
-        return freeze(replace(thaw(snapshot, WorkerSnapshot), dataset=None)) if snapshot.is_whole else None
+        if not snapshot.is_whole:
+            return None
+        worker = thaw(snapshot, WorkerSnapshot)
+        dataset = worker.dataset if _is_counters(worker.dataset) else None
+        return freeze(replace(worker, dataset=dataset, collator=_public(worker.collator)))
 
     def in_epoch(self) -> InEpoch | None:
         if self._position.in_epoch is None:
@@ -136,17 +165,21 @@ class _Remover:
             self.has_removed = True
             return None
         worker = thaw(snapshot, WorkerSnapshot)
-        attributes = worker.attributes and _counters_among(worker.attributes)
+        attributes = _public(worker.attributes)
+        collator = _public(worker.collator)
         ending = worker.ending
         if ending is not None and not _is_public_anchor(ending.state.anchor):
             ending = ending._replace(state=WorkerState(ending.state.samples))
-        if attributes is worker.attributes and ending is worker.ending:
+        if attributes is worker.attributes and collator is worker.collator and ending is worker.ending:
             return snapshot
         self.has_removed = True
-        return freeze(replace(worker, attributes=attributes, ending=ending))
+        return freeze(replace(worker, attributes=attributes, collator=collator, ending=ending))
 
     def _history(self, history: AdaptedHistory, epochs: int) -> AdaptedHistory:
         """In place of the library's state, the `epochs` that led to it are read again."""
+        if (public := _public_history(history)) is not history:
+            self.has_removed = True
+            history = public
         if history.origin is not None and not _is_public(history.origin.anchor):
             self.has_removed = True
             history = replace(history, origin=history.origin._replace(anchored=0, anchor=None))
@@ -156,6 +189,19 @@ class _Remover:
         return replace(history, between=None, passes=tuple((epoch, None) for epoch in range(epochs)))
 
 
-def _counters_among(attributes: Attributes) -> Attributes:
-    counters = {slot: value for slot, value in attributes.values.items() if _is_counter(value)}
-    return attributes if len(counters) == len(attributes.values) else replace(attributes, values=counters)
+def _public(attributes: Attributes | None) -> Attributes | None:
+    """Of objects that samples pass through. `attributes` itself if it holds none."""
+    if attributes is None:
+        return None
+    private = [slot for slot, value in attributes.values.items() if not _is_counter(value)]
+    return attributes.without(private) if private else attributes
+
+
+def _public_of_samplers(attributes: Attributes) -> Attributes:
+    """The numbers that a sampler works out are indices. Its text, or a list that the script fills, may be data."""
+    private = [
+        slot
+        for slot, value in attributes.values.items()
+        if measure(value).has_text or (slot in attributes.by_script and not _is_counter(value))
+    ]
+    return attributes.without(private) if private else attributes

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..errors import CheckpointError
-from ..state.attributes import Attributes
+from ..state.changes import Attributes
 from ..state.effects import Effects
 from ..state.generators import GeneratorStates, Seeds
 from ..state.rng import LogEntry, RngState

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..checkpoint import stock, stored
 from ..checkpoint.layout import Layout
+from ..checkpoint.losses import warn_of_losses
 from ..checkpoint.position import Position
 from ..checkpoint.records import LoaderStep
 from ..checkpoint.resume import Outcome, Request, Resume, Saved, decide
@@ -70,7 +71,9 @@ class LoaderCore:
         return current is None and self.progress.iteration in (position.epoch, position.next_epoch)
 
     def position(self) -> Position:
-        return self.position_later()()
+        position = self.position_later()()
+        warn_of_losses(position)
+        return position
 
     def step_among_ranks(self, number: int, position: Position) -> LoaderStep:
         """What the other ranks' files of the same save must agree with."""

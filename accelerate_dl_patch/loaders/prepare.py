@@ -22,8 +22,10 @@ from ..sources.adapted import LoaderAdapter, adapter_for, holds_sharded_dataset
 from ..sources.adapted.adapter import derives_from
 from ..sources.adapted.webdataset import WebDatasetAdapter, is_split_mix
 from ..sources.contract import Sharding
+from ..sources.epochs import samplers_of
 from ..sources.indexed.dealer import OneByOne
 from ..sources.stream.datasets.streams import node_count
+from ..state import seeds
 from . import new_options, one_order
 from .base import Loader, read_from
 from .dispatcher import DataLoaderDispatcher, replicas_in
@@ -147,7 +149,8 @@ class _Preparation:
             one_order.share_shuffles(loader)
         had_generator = one_order.has_own_generator(loader)
         stand_in = _with_batch_sampler(loader)
-        result = self._stock(stand_in, **options)
+        with seeds.noting_drawn(samplers_of(stand_in)):
+            result = self._stock(stand_in, **options)
         prepared = vars(result).get("_loader", result)  # XLA wraps it
         if isinstance(prepared, DataLoaderShard) and self._spans_all_ranks and not is_split:
             one_order.share_sampler_seed(prepared, options.get("data_seed"), had_generator)

@@ -14,7 +14,8 @@ from ..messages import explain
 
 def numpy_arrays_allowed() -> Any:
     """Accelerate before 1.1 cannot read its own random states on a torch that defaults to `weights_only`."""
-    needed = [np.ndarray, np.dtype, type(np.dtype(np.uint32)), np.empty(0).__reduce__()[0]]
+    words = [type(np.dtype(np.uint32)), type(np.dtype(np.uint64))]  # No version allows the second, which Philox has.
+    needed = [np.ndarray, np.dtype, *words, np.empty(0).__reduce__()[0]]
     allowed = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([each for each in needed if each not in allowed])  # type: ignore[misc]
 

@@ -3,206 +3,302 @@
 Hand-written samplers count their epochs and shuffle their lists in place. Restoring that makes them resume exactly,
 but the objects are the script's, so a load merges three versions of each: as prepared, as saved, and as it is now.
 If this run started from other values than the saved one, or the script has set a value since, the script wins.
+
+What the saved run's script had set is for this run's script to set again, which it may well do by adding to it. It is
+restored only to go on with an epoch that depended on it, and only if the script has not touched it by then.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
-from ..messages import explain, warn_once
-from .baseline import Baseline, Changes, is_number, stands_alone
+from ..messages import explain
+from .changes import Attributes, Changes
 from .declared import Declared, declares_state
-from .generators import Generators, GeneratorStates, Seeds
-from .ownership import shared_paths
+from .generator_kinds import is_generator
+from .generators import EMPTY, EPOCH, Generators
 from .snapshot import Snapshot
-from .values import MOST_BYTES
-from .walk import DEPTH, Owners, Slot, parts_of
+from .values import FOR_EACH_PASS, MUTABLE, Limit
+from .walk import Owners, Slot, is_stage, parts_of
+
+T = TypeVar("T")
+
+_SETTINGS = frozenset({"PreTrainedTokenizerBase", "ProcessorMixin"})  # They change only by filling caches.
 
 
-@dataclass(frozen=True)
-class Attributes:
-    """What has changed since `prepare`."""
-
-    values: dict[Slot, Any] = field(default_factory=dict)
-    generators: GeneratorStates = field(default_factory=dict)
-    orders: dict[Slot, np.ndarray] = field(default_factory=dict)  # of lists that were shuffled, as permutations
-    declared: dict[str, Snapshot] = field(default_factory=dict)  # of the parts that have a `state_dict`
-    starts: dict[Slot, int] = field(default_factory=dict)  # checksums of what the saved run began with
-    seeds: Seeds = field(default_factory=dict)
-    lost: tuple[str, ...] = ()  # what had changed too, but could not be saved
-
-    def for_any_rank(self) -> "Attributes":
-        """Another rank starts from other values, which is no sign that the script wants something else."""
-        return replace(self, starts={}, seeds={})
-
-    def for_other_data(self) -> "Attributes":
-        """Only the generators and what counts epochs. Lists of indices, and places in them, would mean nothing."""
-        counters = {slot: value for slot, value in self.values.items() if stands_alone(slot[1])}
-        return Attributes(counters, self.generators, seeds=self.seeds)
+def _is_left_to_others(value: Any, skip: Any, skip_types: tuple[type, ...]) -> bool:
+    kind = type(value)
+    if value is skip or kind.__module__.startswith("datasets."):
+        return True
+    if isinstance(value, torch.nn.Module):  # One with weights is a model, and any other is a transform.
+        return any(True for _ in value.parameters())
+    return any(base in skip_types or base.__name__ in _SETTINGS for base in kind.__mro__)
 
 
 class ChangedAttributes:
     """Of `root` and its parts. Made at `prepare`."""
 
     def __init__(
-        self, root: Any, skip: Any = None, numbers_only: bool = False, depth: int = DEPTH, declared: bool = False
+        self,
+        root: Any,
+        skip: Any = None,
+        declared: bool = False,
+        limit: Limit = FOR_EACH_PASS,
+        skip_types: tuple[type, ...] = (),
     ) -> None:
         """With `declared`, the parts' own `state_dict`s are captured too."""
         self._root = root
         self._skip = skip
-        self._depth = depth
-        owners = self._owners()
-        shared = shared_paths(owners)
-        self.generators = Generators(owners)
-        self._baselines: dict[str, Baseline] = {}
-        room: float = MOST_BYTES
-        for path, owner in owners.items():
-            if path not in shared:
-                is_torch = type(owner).__module__.startswith("torch.")  # Its samplers never change their lists.
-                self._baselines[path] = Baseline(owner, numbers_only or is_torch, skip, room)
-                room -= self._baselines[path].size
+        self.generators = Generators(self._parts())
+        self.owners = parts_of(root, partial(_is_left_to_others, skip=skip, skip_types=skip_types))
+        self._changes = Changes(self.owners, limit)
+        self._baseline = self._changes.baseline
+        self._authors = self._changes.authors
         self._declared = {
-            path: Declared(baseline.owner)
-            for path, baseline in self._baselines.items()
-            if declared and declares_state(baseline.owner)
+            path: Declared(each) for path, each in self.owners.items() if declared and declares_state(each)
         }
-        self.has_numbers = any(baseline.has_numbers for baseline in self._baselines.values())
-        self._as_left: dict[Slot, int] | None = self._checksums()  # None once reading may have changed them
-        self.set_by_script: set[Slot] = set()
         self.were_restored = False
+        self.withheld: list[Any] = []  # the generators that the latest capture has left out with their objects
 
-    def _owners(self) -> Owners:
-        return parts_of(self._root, self._skip, self._depth)
+        self._as_left: dict[Slot, int] | None = self._baseline.checksums()  # None once reading may have changed them
+        self._examined: set[Slot] = set()  # all that had ever changed by the latest thorough capture
+        self._set_between_passes: set[Slot] = set()
+        self._set_in_saved_run: set[Slot] = set()
 
-    def _checksums(self) -> dict[Slot, int]:
-        return {
-            (path, name): checksum
-            for path, baseline in self._baselines.items()
-            for name, checksum in baseline.checksums().items()
-        }
+    def _parts(self) -> Owners:
+        return parts_of(self._root, lambda value: value is self._skip)
 
-    def capture(self) -> Attributes:
-        self.generators.look_again(self._owners())
-        states = {path: declared.state() for path, declared in self._declared.items()}
-        return replace(
-            self.capture_values(),
-            generators=self.generators.capture(),
-            seeds=self.generators.seeds,
-            declared={path: Snapshot(state) for path, state in states.items() if state is not None},
-        )
-
-    def capture_values(self) -> Attributes:
-        captured = Attributes()
-        lost: list[str] = []
-        room: float = MOST_BYTES
-        for path, baseline in self._baselines.items():
-            changes = baseline.changes(room)
-            room -= changes.size
-            captured.values.update({(path, name): value for name, value in changes.values.items()})
-            captured.orders.update({(path, name): order for name, order in changes.orders.items()})
-            for name in baseline.settings_behind(changes):
-                if (start := baseline.start_of(name)) is not None:
-                    captured.starts[path, name] = start
-            if path not in self._declared:
-                lost += [f"{type(baseline.owner).__name__}.{name}" for name in changes.lost]
-        return replace(captured, lost=tuple(lost)) if lost else captured
+    # Whose turn it is
 
     def begin_reading(self) -> None:
-        """From here on a change may be the loader's own doing."""
+        """A pass begins. Changes are the loader's own doing until the end of its first `read`, or `end_reading`."""
         self._notice_the_script()
+        for slot in [slot for slot, copy in self._authors.kept.items() if copy is None]:
+            self._authors.kept[slot] = self._changes.copy_of(slot)
         self._as_left = None
+        self._authors.is_reading = True
+        self._changes.was_read = True
+        if self.owners:
+            self._authors.descriptors.begin_reading()
+
+    def end_reading(self) -> None:
+        self._authors.look()
+        self._authors.is_reading = False
+
+    def read(self, function: Callable[..., T], *args: Any) -> T:
+        """Call the script's objects on the loader's behalf."""
+        if not self.owners:
+            return function(*args)
+        self._authors.look()
+        self._authors.is_reading = True
+        try:
+            return function(*args)
+        finally:
+            self.end_reading()
+
+    def tell_epoch(self, set_epoch: Callable[..., None], *args: Any) -> None:
+        """Like `read`, for the call that comes between two passes."""
+        self._set_between_passes |= self._authors.look()
+        if any(hasattr(owner, "set_epoch") for owner in self.owners.values()):
+            self._authors.descriptors.begin_reading()
+        set_epoch(*args)
+        changed = self._authors.news()
+        self._authors.note_as_readings(changed)
+        self._accept(changed)
+
+    def begin_in_worker(self) -> None:
+        """What a `worker_init_fn` has done is part of building the objects. It is done again in a resumed run."""
+        if not self._changes.was_read:
+            changed = self._authors.news()
+            self._baseline.start_from(changed)
+            self._accept(changed)
+
+    def _accept(self, changed: set[Slot]) -> None:
+        """These are not the script's doing."""
+        if self._as_left is not None:
+            self._as_left |= self._baseline.checksums(changed)
+
+    def _notice_the_script(self) -> None:
+        """Between passes. Until the first one begins, checksums show what a glance would miss."""
+        self._set_between_passes |= self._authors.look()
+        if self._as_left is not None:
+            now = self._baseline.checksums()
+            missed = {slot for slot, _ in now.items() - self._as_left.items()}
+            self._set_between_passes |= self._authors.note_as_the_scripts(missed)
+            self._as_left = now
 
     def forget_the_script(self) -> None:
         """At a load, or at a pass that has nothing to do with one: what the script had set before is history."""
         if self._as_left is None:
-            self.set_by_script = set()
+            self._authors.look()
+            self._authors.kept = {}
+            self._set_between_passes = set()
 
-    def _notice_the_script(self) -> None:
-        if self._as_left is not None:
-            changed = self._checksums().items() - self._as_left.items()
-            self.set_by_script |= {slot for slot, _ in changed if slot[1] != "epoch"}  # The loader sets that one.
+    @property
+    def set_by_script(self) -> set[Slot]:
+        """What the script has set outside of a pass, and may have told a sampler or a stream where to start by."""
+        return set(filter(self._may_steer, self._set_between_passes))
 
-    def restore(self, saved: Attributes, leave: Collection[Any] = ()) -> None:
-        """Merge `saved` in. The objects in `leave` restore themselves."""
+    def _may_steer(self, slot: Slot) -> bool:
+        value = self._baseline.value_of(slot)
+        is_feedback = slot in self._set_in_saved_run and isinstance(value, MUTABLE)  # such as each sample's loss
+        return self._changes.is_state(slot) and not is_feedback and not is_generator(value)
+
+    # Saving
+
+    def capture(self) -> Attributes:
+        values = self.capture_values()
+        states = {path: each.state() for path, each in self._declared.items() if self._is_the_loaders(path)}
+        return replace(
+            values,
+            generators=self.generators.capture(without=self.withheld),
+            seeds=self.generators.seeds,
+            declared={path: Snapshot(state) for path, state in states.items() if state is not None},
+        )
+
+    def _is_the_loaders(self, path: str) -> bool:
+        return is_stage(self.owners[path]) or any(slot[0] == path for slot in self._authors.by_reading)
+
+    @property
+    def have_changed(self) -> bool:
+        """As far as is known without a thorough capture."""
+        return bool(self._examined or self._authors.touched)
+
+    def capture_values(self, thorough: bool = True) -> Attributes:
+        """Unless it is `thorough`, it searches all attributes only when one more has been seen to change."""
+        self._authors.look()
+        touched = self._authors.touched
+        thorough = thorough or not touched <= self._examined
+        changes = self._changes.find(None if thorough else self._examined)
+        self._examined |= touched | changes.keys()
+        if thorough:
+            self.generators.look_again(self._parts())
+        record, obstacles = self._changes.record(changes, self._declared)
+        generators = self.generators.found() if obstacles else {}
+        lost = self._changes.generators_lost_with(obstacles, changes, generators)
+        self.withheld = [generators[slot] for slot in lost]
+        return record
+
+    # Loading
+
+    def restore(self, saved: Attributes, leave: Collection[Any] = (), for_its_epoch: bool = False) -> None:
+        """Merge `saved` in. Another call undoes the reading since. The objects in `leave` restore themselves."""
         self.were_restored = True
         self._notice_the_script()
-        self.generators.look_again(self._owners())
-        untouched = self._started_otherwise(saved)
-        untouched |= {path for path, each in self._baselines.items() if any(each.owner is own for own in leave)}
+        registered = {path for path, owner in self.owners.items() if any(owner is each for each in leave)}
+        untouched = self._started_otherwise(saved) | self._changes.whole(registered)
         with_own_offset = {path for path, _ in self.set_by_script}
         to_load = saved.declared.keys() & self._declared.keys() - untouched - with_own_offset
         flags = {path: self._declared[path].flags() for path in to_load}
         for path in to_load:
             self._declared[path].owner.load_state_dict(saved.declared[path].thaw())
-        by_path = _by_path(saved)
-        for path in self._baselines.keys() - untouched:
-            baseline = self._baselines[path]
-            names = {name for name in baseline.restorable(by_path[path]) if (path, name) not in self.set_by_script}
-            baseline.restore(by_path[path], names)
+        self._authors.by_reading |= self._authors.news()
+
+        left_out = self._changes.whole(saved.left_out)
+        self._restore_values(saved, untouched | left_out, for_its_epoch)
         for path in to_load:
             self._declared[path].put_back_flags(flags[path], saved.declared[path].thaw())
-        self.generators.restore(saved.generators, untouched)
-        self._as_left = self._checksums()
+        self._restore_generators(saved, untouched)
+        self._authors.news()
+        self._authors.is_reading = False
+        self._as_left = self._baseline.checksums()
+
+    def _restore_values(self, saved: Attributes, untouched: set[str], with_the_scripts: bool) -> None:
+        authors = self._authors
+        present = self._changes.find()
+        generators = {slot for slot, state in saved.generators.items() if state != EMPTY}
+        to_reset = present.keys() - saved.slots - generators - authors.kept.keys()
+        to_reset -= set(filter(self._is_declared_flag, to_reset))
+        by_reading = {slot for slot in to_reset if not authors.is_only_the_scripts(slot)}
+        stuck = [slot[0] for slot in by_reading if not self._baseline.can_reset(slot, present[slot])]
+        paths = self.owners.keys() - untouched - self._changes.whole(stuck)
+
+        for slot in to_reset if with_the_scripts else by_reading:
+            if slot[0] in paths:
+                self._baseline.reset(slot, present[slot])
+                authors.descriptors.slots.discard(slot)
+        for slot, copy in authors.kept.items():
+            if copy is not None and slot in authors.by_reading and slot[0] in paths:
+                self._put(copy, copy.slots)
+        self._set_in_saved_run.update(saved.by_script)
+        slots = saved.slots if with_the_scripts else saved.slots - set(saved.by_script)
+        self._set(saved, {slot for slot in slots if slot[0] in paths and not self._began_otherwise(slot, saved)})
+
+    def _is_declared_flag(self, slot: Slot) -> bool:
+        return slot[0] in self._declared and isinstance(self._baseline.value_of(slot), bool)
+
+    def _restore_generators(self, saved: Attributes, untouched: set[str]) -> None:
+        self.generators.look_again(self._parts())
+        left_out = self._changes.whole(saved.left_out)
+        found = self.generators.found()
+        states = {slot: state for slot, state in saved.generators.items() if slot in found or slot[0] not in left_out}
+        own = {slot for slot in self._authors.kept if slot in found}
+        self.generators.restore({slot: state for slot, state in states.items() if slot not in own}, untouched)
+
+    def _began_otherwise(self, slot: Slot, saved: Attributes) -> bool:
+        return self._baseline.began_otherwise(slot, saved.starts.get(slot))
 
     def _started_otherwise(self, saved: Attributes) -> set[str]:
         """The paths of the objects that this run has built from other settings than the saved run."""
         paths = self.generators.reseeded(saved.seeds)
-        for (path, name), start in saved.starts.items():
-            if path in self._baselines and self._baselines[path].start_of(name) not in (None, start):
-                paths.add(path)
-        with_state = {slot[0] for slot in [*saved.values, *saved.orders, *saved.generators] if slot[1] != "epoch"}
-        for path in paths & with_state & self._baselines.keys():
+        paths |= {slot[0] for slot in saved.starts.keys() - saved.by_script if self._began_otherwise(slot, saved)}
+        with_state = {slot[0] for slot in [*saved.slots, *saved.generators] if slot[1] != EPOCH}
+        for path in paths & with_state & self.owners.keys():
             explain(
-                f"This run's {type(self._baselines[path].owner).__name__} has another seed or other contents than the "
+                f"This run's {type(self.owners[path]).__name__} has another seed or other contents than the "
                 "saved run's. It is left as the script has made it, so its order does not go on from the checkpoint. "
                 "Build it as before to resume exactly."
             )
-        return paths
+        return paths | self._changes.whole(paths)
+
+    def _set(self, saved: Attributes, slots: set[Slot]) -> None:
+        """Apart from those that the script has set."""
+        slots = slots - self._authors.kept.keys()
+        if not slots:
+            return
+        self._put(saved, slots)
+        self._authors.news()
+        self._authors.by_script |= slots & set(saved.by_script)
+        self._authors.by_reading |= slots - set(saved.by_script)
+
+    def _put(self, saved: Attributes, slots: set[Slot]) -> None:
+        for slot in slots & saved.values.keys():
+            self._baseline.put(slot, saved.values[slot])
+            self._authors.descriptors.note_restored(slot, saved.values[slot])
+        for slot in slots & saved.orders.keys():
+            self._baseline.put_order(slot, saved.orders[slot])
+
+    # Reading an epoch again
 
     def rewind(self, start: Attributes) -> dict[Slot, int]:
         """Go back to `start`, to read an epoch again. Pass the result to `catch_up` afterwards."""
-        self.restore(start)
+        self.restore(start, for_its_epoch=True)
         rewound = self._as_left or {}
         self.begin_reading()
         return rewound
 
     def catch_up(self, rewound: dict[Slot, int], saved: Attributes) -> None:
         """What reading again has not changed, someone else had: the script's loss weights, or another loader."""
-        unchanged = {slot for slot, checksum in self._checksums().items() if rewound.get(slot) == checksum}
-        slots = {slot for slot in [*saved.values, *saved.orders] if slot[0] in self._baselines}
-        never_set = {(path, name) for path, name in slots if name not in vars(self._baselines[path].owner)}
-        self._set(saved, (slots & unchanged) | never_set)
+        now = self._baseline.checksums(self._restorable(saved))
+        self._set(saved, {slot for slot, checksum in now.items() if rewound.get(slot, 0) == checksum})
 
     def overrule(self, saved: Attributes, counters: bool) -> None:
         """For a reading that has got exactly as far as the saved run's. What still differs, a nested pass had done."""
-        numbers = {slot for slot, value in saved.values.items() if counters and is_number(value)}
-        self._set(saved, {*saved.orders, *numbers})
-        self.generators.restore(saved.generators, self._started_otherwise(saved))
+        numbers = {slot for slot, value in saved.values.items() if counters and _is_number(value)}
+        self._set(saved, self._restorable(saved) & {*saved.orders, *numbers})
+        self._restore_generators(saved, self._started_otherwise(saved))
+        self._authors.news()
 
-    def _set(self, saved: Attributes, slots: set[Slot]) -> None:
-        untouched = self._started_otherwise(saved)
-        for path, changes in _by_path(saved).items():
-            if path in self._baselines and path not in untouched:
-                names = {name for owner, name in slots - self.set_by_script if owner == path}
-                self._baselines[path].restore(changes, names)
-
-
-def _by_path(saved: Attributes) -> defaultdict[str, Changes]:
-    by_path: defaultdict[str, Changes] = defaultdict(Changes)
-    for (path, name), value in saved.values.items():
-        by_path[path].values[name] = value
-    for (path, name), order in saved.orders.items():
-        by_path[path].orders[name] = order
-    return by_path
+    def _restorable(self, saved: Attributes) -> set[Slot]:
+        self._authors.look()
+        paths = self.owners.keys() - self._started_otherwise(saved) - self._changes.whole(saved.left_out)
+        slots = saved.slots - self._authors.descriptors.slots
+        return {slot for slot in slots if slot[0] in paths and not self._began_otherwise(slot, saved)}
 
 
-def warn_of_losses(saved: Attributes | None) -> None:
-    """At a save."""
-    if saved is not None and saved.lost:
-        warn_once(
-            f"Reading has changed {', '.join(saved.lost)}, which cannot be saved. If the order of the data depends on "
-            "that, a resume is not exact. Give the object state_dict() and load_state_dict()."
-        )
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.number)) and not isinstance(value, bool)

@@ -1,182 +1,151 @@
-"""One object's attributes as they were at `prepare`, and what has become of them since.
+"""Some objects' attributes as they were at `prepare`: seeing what has become of them, and going back there."""
 
-An object is saved whole or not at all, because half of it can be worse than none: the number of the shard that is
-cached, without the cache. What it has built lazily, such as an open file, is left to be built again.
-"""
-
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import values
-from .generators import holds_generators, is_drawn_seed
-from .ownership import is_shared_attribute
+from . import seeds, values
+from .handles import is_handle
 from .snapshot import Snapshot
-from .values import Measure, measure
+from .values import Limit, Measure, measure
+from .walk import SCALARS, Owners, Slot, attributes_of, delete_attribute, own_attributes_of
 
 _LONGEST_LIST = 1_000_000  # whose order is kept; as a permutation it fills `MOST_BYTES`
+_DELETED = object()
 
 
 @dataclass(frozen=True)
-class _Attribute:
+class _Start:
     measure: Measure
-    original: Any  # only if it is shared, or if nothing but its identity shows a change
-    copy: Snapshot | None  # None if it is too large, or shared
-    entries: tuple[Any, ...] | None  # of a list, to see a shuffle by
-    is_shared: bool
+    copy: Snapshot | None  # None if it is too large
+    entries: tuple[Any, ...]  # of a list, to see a shuffle by
+    is_flat: bool  # whether those entries cannot change
     is_blank: bool  # whether it was None or empty, and so waited to be built
+    is_drawn: bool  # whether it is a seed that the next run will not have
 
 
-@dataclass
-class Changes:
-    """What there is to save of one object, by the names of its attributes."""
-
-    values: dict[str, Any] = field(default_factory=dict)
-    orders: dict[str, np.ndarray] = field(default_factory=dict)  # of the lists that were only reordered
-    size: float = 0
-    lost: list[str] = field(default_factory=list)  # may be state, but cannot be saved
+class Change(NamedTuple):
+    value: Any
+    measure: Measure
+    order: np.ndarray | None = None  # if it is a list that was only reordered
 
 
-def stands_alone(name: str) -> bool:
-    """Whether an attribute of this name means the same without the rest of its object."""
-    return any(word in name for word in ("epoch", "pass", "seed"))
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, np.number)) and not isinstance(value, bool)
+def _hides_its_place(value: Any) -> bool:
+    """An iterator that is written in C, or a Python generator. Nothing shows whether it has moved."""
+    return isinstance(value, Iterator) and not attributes_of(value) and not is_handle(value)
 
 
 class Baseline:
-    """With `numbers_only`, all other attributes count as settings that never change."""
+    def __init__(self, owners: Owners, limit: Limit) -> None:
+        self._owners = owners
+        self._limit = limit
+        self._room = limit.room  # that is left for copies
+        self._starts: dict[Slot, _Start] = {}
+        self.start_from(self.slots())
 
-    def __init__(self, owner: Any, numbers_only: bool, skip: Any, room: float) -> None:
-        self.owner = owner
-        self._numbers_only = numbers_only
-        self._skip = skip
-        self.size: float = 0  # of the copies
-        self._attributes: dict[str, _Attribute] = {}
-        for name in self._names():
-            self._attributes[name] = self._note(name, room - self.size)
-        self.has_numbers = any(is_number(vars(owner)[name]) for name in self._attributes)
+    def slots(self) -> set[Slot]:
+        """Those that there were, and those that there are."""
+        present = {(path, name) for path, owner in self._owners.items() for name in own_attributes_of(owner)}
+        return present | self._starts.keys()
 
-    def _names(self) -> list[str]:
-        """Flags are left out: most guard a file or a connection that a new process has yet to open."""
-        attributes = vars(self.owner).items()
-        if self._numbers_only:
-            return [name for name, value in attributes if is_number(value)]
-        return [
-            name
-            for name, value in attributes
-            if not (isinstance(value, bool) or holds_generators(value) or (value is self._skip and value is not None))
-        ]
+    def value_of(self, slot: Slot) -> Any:
+        return attributes_of(self._owners[slot[0]]).get(slot[1], _DELETED)
 
-    def _note(self, name: str, room: float) -> _Attribute:
-        is_shared = is_shared_attribute(self.owner, name)  # before `value` is one more name for it
-        value = vars(self.owner)[name]
-        is_shared = is_shared and isinstance(value, values.MUTABLE)
-        measured = measure(value)
-        copy = None
-        if measured.size <= room and not is_shared:
-            copy = Snapshot(value)
-            self.size += measured.size
-        entries = tuple(value) if type(value) is list and len(value) <= _LONGEST_LIST else None
-        is_blank = value is None or (isinstance(value, values.COLLECTIONS) and not value)
-        original = value if is_shared or not measured.checksum else None
-        return _Attribute(measured, original, copy, entries, is_shared, is_blank)
+    def start_from(self, slots: Collection[Slot]) -> None:
+        """Take their present values for those that the objects were built with."""
+        for slot in sorted(slots):
+            value = self.value_of(slot)
+            measured = measure(value, self._limit)
+            copy = None
+            if measured.size <= self._room:
+                copy = Snapshot(value)
+                self._room -= measured.size
+            keeps_order = self._limit == values.FOR_EACH_PASS and type(value) is list and len(value) <= _LONGEST_LIST
+            entries = tuple(value) if keeps_order else ()
+            is_flat = bool(entries) and set(map(type, entries)) <= SCALARS
+            is_blank = value is None or (isinstance(value, values.COLLECTIONS) and not value)
+            self._starts[slot] = _Start(measured, copy, entries, is_flat, is_blank, seeds.is_drawn(value))
 
-    def checksums(self) -> dict[str, int]:
+    def _measure(self, slot: Slot, value: Any) -> Measure:
+        start = self._starts.get(slot)
+        if start is not None and start.is_flat and values.is_same_order(start.entries, value):
+            return start.measure
+        return measure(value, self._limit)
+
+    def checksums(self, slots: Collection[Slot] | None = None) -> dict[Slot, int]:
         """Of the attributes as they are now."""
-        return {name: measure(vars(self.owner)[name]).checksum for name in self._names()}
+        slots = self.slots() if slots is None else slots
+        return {slot: self._measure(slot, self.value_of(slot)).checksum for slot in slots}
 
-    def start_of(self, name: str) -> int | None:
+    def start_of(self, slot: Slot) -> int | None:
         """The checksum of what this run began with. None if that says nothing about what the script wants."""
-        before = self._attributes.get(name)
-        if before is None or before.is_blank or name == "epoch":
+        start = self._starts.get(slot)
+        if start is None or start.is_blank:
             return None
-        if before.copy is not None and "seed" in name and is_drawn_seed(name, before.copy.thaw()):
-            return None
-        return before.measure.checksum
+        return start.measure.checksum or None
 
-    def settings_behind(self, changes: Changes) -> list[str]:
-        """The attributes that `changes` mean something else without: themselves, and what a built list came from."""
-        names = [*changes.values, *changes.orders]
-        if any(not is_number(value) and self._is_lazy(name) for name, value in changes.values.items()):
-            names += [name for name, before in self._attributes.items() if not before.measure.has_text]
-        return names + [name for name, before in self._attributes.items() if names and before.entries]
-
-    def _is_lazy(self, name: str) -> bool:
-        if name in self._attributes:
-            return self._attributes[name].is_blank
-        return getattr(type(self.owner), name, None) is None
-
-    def changes(self, room: float) -> Changes:
-        changes = Changes()
-        unsaved = []
-        for name in self._names():
-            if not self._add_change(name, changes, room):
-                unsaved.append(name)
-        if not unsaved:
-            return changes
-        alone = {name: value for name, value in changes.values.items() if stands_alone(name)}
-        lost = [name for name in [*changes.values, *unsaved] if name not in alone and not self._is_lazy(name)]
-        return Changes(alone, changes.orders, changes.size, lost)
-
-    def _add_change(self, name: str, changes: Changes, room: float) -> bool:
-        """Returns False if the attribute has changed in a way that cannot be saved."""
-        value = vars(self.owner)[name]
-        before = self._attributes.get(name)
-        if before is not None and (order := self._reordering(before, value)) is not None:
-            changes.orders[name] = order
-            changes.size += order.nbytes
-            return True
-        if before is not None and before.is_shared and value is before.original:
-            return True
-        measured = measure(value)
-        if before is not None and self._is_unchanged(before, value, measured) and not is_drawn_seed(name, value):
-            return True
-        if self._is_lazy(name) and (measured.has_text or values.is_open_descriptor(value)):
+    def began_otherwise(self, slot: Slot, saved_start: int | None) -> bool:
+        start = self.start_of(slot)
+        if start is None or not saved_start:
             return False
-        if changes.size + measured.size > room:
-            return False
-        changes.values[name] = value if is_number(value) else Snapshot(value).thaw()
-        changes.size += measured.size
-        return True
+        return start != saved_start and not self._starts[slot].is_drawn
 
-    @staticmethod
-    def _is_unchanged(before: _Attribute, value: Any, measured: Measure) -> bool:
-        is_opaque = not measured.checksum  # Only its identity shows.
-        return measured.checksum == before.measure.checksum and (not is_opaque or value is before.original)
+    def is_lazy(self, slot: Slot) -> bool:
+        if slot in self._starts:
+            return self._starts[slot].is_blank
+        default = getattr(type(self._owners[slot[0]]), slot[1], None)
+        return default is None or hasattr(default, "__get__")  # An empty slot, or a cached property.
 
-    @staticmethod
-    def _reordering(before: _Attribute, value: Any) -> np.ndarray | None:
-        if not before.entries or values.is_same_order(before.entries, value):
-            return None
-        if measure(list(before.entries)).checksum != before.measure.checksum:  # The entries have changed too.
-            return None
-        return values.permutation(before.entries, value)
+    def settings_of(self, path: str, only_lists: bool) -> list[Slot]:
+        """What an object was built with. Text is left out, because the same data may be in another folder."""
+        starts = {slot: start for slot, start in self._starts.items() if slot[0] == path}
+        return [slot for slot, start in starts.items() if start.entries or not (only_lists or start.measure.has_text)]
 
-    def restore(self, changes: Changes, names: set[str]) -> None:
-        """Bring the attributes in `names` to this baseline with `changes` on top."""
-        for name in names:
-            before = self._attributes.get(name)
-            if name in changes.values:
-                values.put(self.owner, name, Snapshot(changes.values[name]).thaw())
-            elif name in changes.orders and before and len(before.entries or ()) == len(changes.orders[name]):
-                values.put(self.owner, name, list(map(list(before.entries or ()).__getitem__, changes.orders[name])))
-            elif name in vars(self.owner):
-                self._reset(name, before)
+    def change_of(self, slot: Slot, was_touched: bool, was_read: bool) -> Change | None:
+        """`was_touched` decides for a value that cannot be compared."""
+        value = self.value_of(slot)
+        start = self._starts.get(slot)
+        if start is None:
+            return None if value is _DELETED else Change(value, measure(value, self._limit))
+        if start.entries and (order := self._reordering(start, value)) is not None:
+            is_same = values.is_same_order(start.entries, value)
+            return None if is_same else Change(value, Measure(order.nbytes, 0), order)
+        measured = self._measure(slot, value)
+        if measured.checksum != start.measure.checksum or start.is_drawn:
+            return Change(value, measured)
+        may_differ = was_touched or (was_read and _hides_its_place(value))
+        return Change(value, measured) if may_differ and math.isinf(measured.size) else None
 
-    def _reset(self, name: str, before: _Attribute | None) -> None:
-        value = vars(self.owner)[name]
-        if before is None:
-            del vars(self.owner)[name]
-        elif self._reordering(before, value) is not None:
-            values.put(self.owner, name, list(before.entries or ()))
-        elif before.copy is not None and measure(value).checksum != before.measure.checksum:
-            values.put(self.owner, name, before.copy.thaw())
+    def _reordering(self, start: _Start, value: Any) -> np.ndarray | None:
+        if not start.is_flat and measure(list(start.entries), self._limit).checksum != start.measure.checksum:
+            return None  # The entries themselves have changed.
+        if values.is_same_order(start.entries, value):
+            return np.empty(0, np.int32)
+        return values.permutation(start.entries, value)
 
-    def restorable(self, changes: Changes) -> set[str]:
-        """The attributes that a restore sets or resets. What this run could not have saved either is left alone."""
-        present = self.changes(values.MOST_BYTES)
-        return {*present.values, *present.orders, *changes.values, *changes.orders}
+    def put(self, slot: Slot, value: Any) -> None:
+        values.put(self._owners[slot[0]], slot[1], Snapshot(value).thaw())
+
+    def put_order(self, slot: Slot, order: np.ndarray) -> None:
+        entries = self._starts[slot].entries if slot in self._starts else ()
+        if len(entries) == len(order):
+            values.put(self._owners[slot[0]], slot[1], list(map(entries.__getitem__, order.tolist())))
+
+    def can_reset(self, slot: Slot, change: Change) -> bool:
+        start = self._starts.get(slot)
+        if start is None or change.order is not None or start.is_flat:
+            return True
+        return start.copy is not None and start.copy.is_whole
+
+    def reset(self, slot: Slot, change: Change) -> None:
+        path, name = slot
+        start = self._starts.get(slot)
+        if start is None:
+            delete_attribute(self._owners[path], name)
+        elif change.order is not None or start.is_flat:
+            values.put(self._owners[path], name, list(start.entries))
+        elif start.copy is not None and start.copy.is_whole:
+            values.put(self._owners[path], name, start.copy.thaw())

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from .values import measure
+from .walk import attributes_of, set_attribute
 
 
 def declares_state(thing: Any) -> bool:
@@ -38,7 +39,7 @@ class Declared:
             return None
 
     def flags(self) -> dict[str, bool]:
-        return {name: value for name, value in vars(self.owner).items() if isinstance(value, bool)}
+        return {name: value for name, value in attributes_of(self.owner).items() if isinstance(value, bool)}
 
     def put_back_flags(self, before: dict[str, bool], loaded: Any) -> None:
         """Undo what loading a state has done to the object's flags, unless they are part of that state.
@@ -51,6 +52,10 @@ class Declared:
         can_compare = math.isfinite(wanted.size)
         if after == before or not can_compare:
             return
-        vars(self.owner).update(before)
+        self._set(before)
         if measure(self.state()).checksum != wanted.checksum:
-            vars(self.owner).update(after)
+            self._set(after)
+
+    def _set(self, flags: dict[str, bool]) -> None:
+        for name, flag in flags.items():
+            set_attribute(self.owner, name, flag)

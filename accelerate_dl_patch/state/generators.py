@@ -4,104 +4,57 @@ They follow the checkpoint, as the global ones do on stock. The exception is a s
 whoever resumes with another seed wants other draws.
 """
 
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+from . import seeds
+from .generator_kinds import KINDS, is_generator, kind_of
+from .walk import Owners, Slot, attributes_of, entries_of, set_attribute
 
-from . import rng
-from .walk import GENERATORS, Owners, Slot, entries_of
-
-GeneratorStates = dict[Slot, tuple[str, Any]]  # each one's library, and its state
+GeneratorStates = dict[Slot, tuple[str, Any]]  # the name of each one's kind, and its state
 Seeds = dict[Slot, int]
 
-GLOBAL_GENERATORS = (torch.default_generator, random.getstate.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
-_EMPTY = ("none", None)
-_SMALLEST_DRAWN_SEED = 10**8  # People choose 42 or a date. A longer seed comes from the clock or another generator.
+EMPTY = ("none", None)
+EPOCH = "epoch"  # Where torch's and Accelerate's `set_epoch` put it. The loader keeps that attribute up to date.
 
 
 class _Place(NamedTuple):
-    """Where a generator is kept: in an object's attributes, or in a collection."""
+    """Where a generator is kept: in an attribute, or under a key in the collection there."""
 
-    holder: Any
-    key: Any
+    owner: Any
+    name: str
+    keys: tuple[Any, ...] = ()  # none, or one
 
     @property
     def generator(self) -> Any:
-        return self.holder.get(self.key) if isinstance(self.holder, dict) else self.holder[self.key]
-
-
-def is_generator(value: Any) -> bool:
-    own = issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
-    return own and not any(value is shared for shared in GLOBAL_GENERATORS)
-
-
-def holds_generators(value: Any) -> bool:
-    return is_generator(value) or any(is_generator(entry) for _, entry in entries_of(value))
-
-
-def is_drawn_seed(name: str, value: Any) -> bool:
-    return "seed" in name and type(value) is int and value >= _SMALLEST_DRAWN_SEED
+        """None if it is not there now."""
+        value = attributes_of(self.owner).get(self.name)
+        if self.keys:
+            value = dict(entries_of(value)).get(*self.keys)
+        return value if is_generator(value) else None
 
 
 def _places(owners: Owners) -> dict[Slot, _Place]:
     places = {}
     for path, owner in owners.items():
-        for name, value in vars(owner).items():
+        for name, value in attributes_of(owner).items():
             # An empty `generator` is filled in later by Accelerate, or by transformers' collators.
             if is_generator(value) or (value is None and name == "generator"):
-                places[path, name] = _Place(vars(owner), name)
+                places[path, name] = _Place(owner, name)
             for key, entry in entries_of(value):
                 if is_generator(entry):
-                    places[path, f"{name}[{key}]"] = _Place(value, key)
+                    places[path, f"{name}[{key}]"] = _Place(owner, name, (key,))
     return places
 
 
-def _seed_of(generator: Any) -> Any:
-    """None where the library does not keep it."""
-    if isinstance(generator, torch.Generator):
-        return generator.initial_seed()
-    if isinstance(generator, np.random.Generator):
-        return getattr(getattr(generator.bit_generator, "seed_seq", None), "entropy", None)
-    return None
-
-
-def _chosen_seeds(owners: Owners, places: dict[Slot, _Place]) -> Seeds:
-    seeds = {slot: _seed_of(place.generator) for slot, place in places.items()}
-    for path, owner in owners.items():
-        seeds |= {(path, name): value for name, value in vars(owner).items() if "seed" in name}
-    return {slot: seed for slot, seed in seeds.items() if type(seed) is int and seed < _SMALLEST_DRAWN_SEED}
-
-
-def _state_of(generator: Any) -> tuple[str, Any]:
-    if isinstance(generator, torch.Generator):
-        return "torch", rng.generator_bytes(generator)
-    if isinstance(generator, random.Random):
-        return "python", generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return "numpy", generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return "legacy", generator.get_state(legacy=False)
-    return _EMPTY
-
-
-def _set_state(generator: Any, library: str, state: Any) -> Any:
-    """`generator` at `state`. A new one if that is None."""
-    if library == "torch":
-        return rng.generator_at(state) if generator is None else rng.set_generator(generator, state)
-    if library == "python":
-        generator = generator or random.Random()
-        generator.setstate(state)
-    elif library == "numpy":
-        generator = generator or rng.numpy_generator(state)
-        generator.bit_generator.state = state
-    else:
-        generator = generator or np.random.RandomState()
-        generator.set_state(state)
-    return generator
+def _integers(owners: Owners) -> Seeds:
+    return {
+        (path, name): value
+        for path, owner in owners.items()
+        for name, value in attributes_of(owner).items()
+        if type(value) is int and name != EPOCH
+    }
 
 
 class Generators:
@@ -111,50 +64,79 @@ class Generators:
         self._owners = owners
         self._places = _places(owners)
         self._made: set[Slot] = set()  # by `restore`, for an owner that would have made them lazily
-        self.seeds = _chosen_seeds(owners, self._places)
+        told = {slot: kind_of(generator).seed(generator) for slot, generator in self.found().items()}
+        self._told_seeds = {slot: seed for slot, seed in told.items() if seed is not None}
+        self._integers = {slot: value for slot, value in _integers(owners).items() if not seeds.is_drawn(value)}
+        self.look_again(owners)
 
     def __bool__(self) -> bool:
         return bool(self._places)
+
+    def found(self) -> dict[Slot, Any]:
+        return {slot: each for slot, place in self._places.items() if (each := place.generator) is not None}
 
     def look_again(self, owners: Owners) -> None:
         """Find those that were made since. `capture` does not search, so that it is cheap after every batch."""
         self._owners = owners
         self._places = _places(owners)
+        # Where a generator does not tell its seed, or was made later, any integer that its owner began with may be it.
+        unsure = {path for path, _ in self.found().keys() - self._told_seeds.keys()}
+        self.seeds = self._told_seeds | {slot: value for slot, value in self._integers.items() if slot[0] in unsure}
 
-    def capture(self) -> GeneratorStates:
-        return {slot: _state_of(place.generator) for slot, place in self._places.items()}
+    def capture(self, without: Collection[Any] = ()) -> GeneratorStates:
+        states: GeneratorStates = {}
+        for slot, place in self._places.items():
+            generator = place.generator
+            if generator is None:
+                states[slot] = EMPTY
+            elif not any(generator is other for other in without):
+                kind = kind_of(generator)
+                states[slot] = kind.name, kind.get(generator)
+        return states
 
     def reseeded(self, saved: Mapping[Slot, int]) -> set[str]:
         """The paths of the owners that this run has given another seed."""
-        return {slot[0] for slot, seed in saved.items() if self.seeds.get(slot, seed) != seed}
+        own = self._integers | self._told_seeds
+        return {slot[0] for slot, seed in saved.items() if own.get(slot, seed) != seed}
 
-    def restore(self, states: GeneratorStates, leave: set[str]) -> None:
+    def restore(self, states: GeneratorStates, leave: Collection[str]) -> None:
         """Set all but those whose owner's path is in `leave`."""
-        for path, name in self._made - set(states):  # The states are from before it was made.
-            self._owners[path].__dict__[name] = None
-        for slot, (library, state) in states.items():
-            path, name = slot
-            if path in leave or path not in self._owners or (library, state) == _EMPTY:
-                continue
-            generator = self._places[slot].generator if slot in self._places else None
-            if generator is not None and _state_of(generator)[0] == library:
-                _set_state(generator, library, state)
-            elif generator is None and getattr(self._owners[path], name, False) is None:
-                self._owners[path].__dict__[name] = _set_state(None, library, state)
-                self._made.add(slot)
-            elif generator is None and name.isidentifier() and not hasattr(self._owners[path], name):
-                self._owners[path].__dict__[name] = _set_state(None, library, state)
+        for path, name in self._made:
+            if states.get((path, name), EMPTY) == EMPTY and path in self._owners:  # They are from before it was made.
+                set_attribute(self._owners[path], name, None)
+        self._made = {slot for slot in self._made if states.get(slot, EMPTY) != EMPTY}
         self._places = _places(self._owners)
+        found = self.found()
+        for slot, (kind, state) in states.items():
+            if slot[0] in leave or slot[0] not in self._owners or kind not in KINDS:
+                continue
+            if slot not in found:
+                self._make(slot, kind, state)
+            elif kind_of(found[slot]).name == kind:
+                KINDS[kind].set(found[slot], state)
+        self.look_again(self._owners)
+
+    def _make(self, slot: Slot, kind: str, state: Any) -> None:
+        path, name = slot
+        owner = self._owners[path]
+        if not name.isidentifier() or getattr(owner, name, None) is not None:
+            return
+        if hasattr(owner, name):
+            self._made.add(slot)
+        set_attribute(owner, name, KINDS[kind].at(state))
 
     @contextmanager
     def only(self, states: GeneratorStates) -> Iterator[None]:
         """Hide those that did not exist in `states`. Accelerate gives a sampler one only on several ranks."""
-        newer = [place for slot, place in self._places.items() if states.get(slot) == _EMPTY]
-        hidden = [(place, place.generator) for place in newer]
-        for place in newer:
-            place.holder[place.key] = None
+        newer = [
+            (place, place.generator)
+            for slot, place in self._places.items()
+            if states.get(slot) == EMPTY and not place.keys
+        ]
+        for place, _ in newer:
+            set_attribute(place.owner, place.name, None)
         try:
             yield
         finally:
-            for place, generator in hidden:
-                place.holder[place.key] = place.generator or generator
+            for place, hidden in newer:
+                set_attribute(place.owner, place.name, place.generator or hidden)

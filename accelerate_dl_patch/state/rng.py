@@ -79,22 +79,28 @@ def worker_seeder(state: bytes) -> torch.Generator:
     return torch.Generator(device=device).manual_seed(draw_seed(generator))  # The saved run had another default.
 
 
-def _numpy_state() -> dict[str, Any]:
-    state: Any = np.random.get_state(legacy=False)
-    return state | {"state": {k: v.tobytes() if isinstance(v, np.ndarray) else v for k, v in state["state"].items()}}
+def _numpy_state() -> Any:
+    return _with_bytes(np.random.get_state(legacy=False))
+
+
+def _with_bytes(state: Any) -> Any:
+    """Arrays cannot be compared with `==`, and each bit generator has them in other places."""
+    if isinstance(state, dict):
+        return {key: _with_bytes(part) for key, part in state.items()}
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def _with_arrays(state: Any, like: Any) -> Any:
+    if isinstance(like, dict):
+        return {key: _with_arrays(state[key], part) for key, part in like.items()}
+    return np.frombuffer(state, like.dtype).reshape(like.shape).copy() if isinstance(like, np.ndarray) else state
 
 
 def _set_numpy(state: dict[str, Any]) -> None:
-    word = np.uint32 if state["bit_generator"] == "MT19937" else np.uint64
-    inner = {k: np.frombuffer(v, word).tolist() if isinstance(v, bytes) else v for k, v in state["state"].items()}
-    np.random.set_state(state | {"state": inner})
-
-
-def numpy_generator(state: dict[str, Any]) -> np.random.Generator:
-    known = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-    bits: Any = {kind.__name__: kind for kind in known}[state["bit_generator"]]()
-    bits.state = state
-    return np.random.Generator(bits)
+    present: Any = np.random.get_state(legacy=False)
+    if present["bit_generator"] == state["bit_generator"]:  # Otherwise the script has chosen another since.
+        np.random.set_state(_with_arrays(state, like=present))
+        _numpy.note(state)
 
 
 @cache
@@ -141,7 +147,6 @@ def restore(state: RngState) -> RngState:
         _python.note(words)
     if numpy is not None:
         _set_numpy(numpy)
-        _numpy.note(numpy)
     if cpu is not None:
         set_generator(torch.default_generator, cpu)
     if on_device is not None and (device := _accelerator_in_use()) is not None:
@@ -182,13 +187,19 @@ class Rerun:
             self._state = restore(present)
 
 
+def _call(read: Callable[..., T], *args: Any) -> T:
+    return read(*args)
+
+
 class RngLog:
     """What the generators held before each recent read that drew from them.
 
     `earlier` is what the saved run had logged. Inside a `Rerun`, a read with the same number gets those draws again.
+    Each read is made `through` a function, for whoever else has to know when one is under way.
     """
 
-    def __init__(self, length: int, earlier: Sequence[LogEntry] = ()) -> None:
+    def __init__(self, length: int, earlier: Sequence[LogEntry] = (), through: Callable[..., Any] = _call) -> None:
+        self._through = through
         self._entries: deque[LogEntry] = deque(maxlen=length)
         self.earlier = dict(earlier)
 
@@ -196,7 +207,7 @@ class RngLog:
         if Rerun.depth and number in self.earlier:
             restore(self.earlier[number])
         before = capture()
-        result = read(*args)
+        result: T = self._through(read, *args)
         if (after := capture()) != before:
             self._entries.append((number, differences(before, after)))
         return result

@@ -4,10 +4,9 @@ An attribute may be the training data itself, so nothing here reads or copies mo
 """
 
 import math
-import os
 import zlib
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from operator import is_
 from typing import Any, NamedTuple
@@ -15,32 +14,59 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .generator_kinds import is_generator
+from .walk import SCALARS, attributes_of, set_attribute
+
 MOST_BYTES = 4_000_000  # A checkpoint holds attributes twice: as of the epoch's start, and as of the save.
 COLLECTIONS = (list, tuple, deque, set, dict)
+BUILT_IN_COLLECTIONS = frozenset({*COLLECTIONS, Counter, OrderedDict, defaultdict})
 ARRAYS = (np.ndarray, torch.Tensor)
 MUTABLE = (list, deque, set, dict, *ARRAYS)
 
+_STORABLE = SCALARS | BUILT_IN_COLLECTIONS
 _SAMPLE = 256  # entries of a value that is too large, by which a change is still noticed
 _NUMBER_BYTES = {int: 4, float: 9}
+_GENERATOR_BYTES = 5000
+_MOST_DECIMAL_BITS = 14_000  # Python refuses to write a longer integer in decimal.
 _DEEPEST = 8  # which also ends a cycle
 
 
+class Limit(NamedTuple):
+    """How much of some objects' attributes is saved."""
+
+    room: float  # in bytes
+    per_entry: int  # the bytes that count for each entry of a collection, unless all of them are numbers
+
+
+FOR_EACH_PASS = Limit(MOST_BYTES, 4)
+FOR_EACH_BATCH = Limit(256_000, 1000)  # Entries take far longer to copy than the bytes of an array.
+
+
 class Measure(NamedTuple):
-    size: float  # roughly its bytes in a checkpoint; infinite if it cannot be stored
-    checksum: int  # equal in any process for equal values
+    size: float  # roughly its bytes in a checkpoint; infinite if it is too large, or cannot be looked into
+    checksum: int  # equal in any process for equal values; 0 if it cannot be looked into
     has_text: bool = False
+    is_storable: bool = True  # False if a checkpoint could not rebuild one of its classes
 
 
-def measure(value: Any, room: float = MOST_BYTES, depth: int = 0) -> Measure:
-    if isinstance(value, (str, bytes)):
-        return Measure(len(value), zlib.crc32(ascii(value[:MOST_BYTES]).encode()), has_text=True)
-    if value is None or isinstance(value, (int, float, np.number)):
+def measure(value: Any, limit: Limit = FOR_EACH_PASS, depth: int = 0) -> Measure:
+    if isinstance(value, (np.number, np.bool_)):
         return Measure(8, zlib.crc32(repr(value).encode()))
     if isinstance(value, ARRAYS):
-        return _measure_array(value, room)
-    if isinstance(value, COLLECTIONS) and depth < _DEEPEST:
-        return _measure_collection(value, room, depth)
-    return Measure(math.inf, 0)
+        return _measure_array(value, limit.room)
+    if is_generator(value):  # What it draws is for `Generators` to follow.
+        return Measure(_GENERATOR_BYTES, 1)
+    if isinstance(value, (str, bytes)):
+        measured = Measure(len(value), zlib.crc32(ascii(value[:MOST_BYTES]).encode()), has_text=True)
+    elif type(value) is int and value.bit_length() > _MOST_DECIMAL_BITS:
+        measured = Measure(value.bit_length() / 4, zlib.crc32(hex(value).encode()))
+    elif value is None or isinstance(value, (int, float, range)):
+        measured = Measure(8, zlib.crc32(repr(value).encode()))
+    elif isinstance(value, COLLECTIONS) and depth < _DEEPEST:
+        measured = _measure_collection(value, limit, depth)
+    else:
+        return Measure(math.inf, 0)
+    return measured if type(value) in _STORABLE else measured._replace(is_storable=False)
 
 
 def _measure_array(value: Any, room: float) -> Measure:
@@ -51,13 +77,26 @@ def _measure_array(value: Any, room: float) -> Measure:
     if type(array) is not np.ndarray or array.dtype.hasobject:
         return Measure(math.inf, 0)
     if array.nbytes > room:
-        return Measure(math.inf, zlib.crc32(array.flat[:: max(array.size // _SAMPLE, 1)].tobytes()))
-    return Measure(array.nbytes, zlib.crc32(array.tobytes()))
+        return Measure(math.inf, zlib.crc32(sample_of(array, _SAMPLE)))
+    size = array.nbytes if array is value else value.untyped_storage().nbytes()  # Pickle copies all behind a view.
+    return Measure(size, zlib.crc32(array.tobytes()))
 
 
-def _measure_collection(value: Any, room: float, depth: int) -> Measure:
-    fits = len(value) * _NUMBER_BYTES[int] <= room
-    entries = list(islice(value.items() if isinstance(value, dict) else value, None if fits else _SAMPLE))
+def first_of(entries: Iterable[Any], count: int | None) -> list[Any]:
+    try:
+        return list(islice(entries, count))
+    except RuntimeError:  # A thread of the object's own has just changed them.
+        return []
+
+
+def sample_of(array: np.ndarray, count: int) -> bytes:
+    """About `count` entries, spread evenly."""
+    return array.flat[:: max(array.size // count, 1)].tobytes()
+
+
+def _measure_collection(value: Any, limit: Limit, depth: int) -> Measure:
+    fits = len(value) * (limit.per_entry if isinstance(value, dict) else _NUMBER_BYTES[int]) <= limit.room
+    entries = first_of(value.items() if isinstance(value, dict) else value, None if fits else _SAMPLE)
     size = 0 if fits else math.inf
     if isinstance(value, set):  # Its order differs from process to process.
         entries.sort(key=repr)
@@ -67,14 +106,16 @@ def _measure_collection(value: Any, room: float, depth: int) -> Measure:
         return Measure(size, zlib.crc32(repr(entries).encode(), len(value)))
     checksum = len(value)
     has_text = False
+    is_storable = True
     for count, entry in enumerate(entries):
-        if size > room and count >= _SAMPLE:
+        if size > limit.room and count >= _SAMPLE:
             return Measure(math.inf, checksum, has_text)
-        part = measure(entry, max(room - size, _SAMPLE * 8), depth + 1)
-        size += part.size + 4
+        part = measure(entry, Limit(max(limit.room - size, _SAMPLE * 8), limit.per_entry), depth + 1)
+        size += part.size + limit.per_entry
         checksum = zlib.crc32(part.checksum.to_bytes(4, "little"), checksum)
         has_text |= part.has_text
-    return Measure(size, checksum, has_text)
+        is_storable &= part.is_storable
+    return Measure(size, checksum, has_text, is_storable)
 
 
 def is_same_order(before: Sequence[Any], now: Any) -> bool:
@@ -96,19 +137,9 @@ def permutation(before: Sequence[Any], now: Any) -> np.ndarray | None:
     return places
 
 
-def is_open_descriptor(value: Any) -> bool:
-    if type(value) is not int or not 2 < value < 2**31:  # The first three are always open.
-        return False
-    try:
-        os.fstat(value)
-    except OSError:
-        return False
-    return True
-
-
 def put(owner: Any, name: str, value: Any) -> None:
     """Set an attribute, in place where possible, so that whoever else holds its value sees the change."""
-    present = vars(owner).get(name)
+    present: Any = attributes_of(owner).get(name)
     if isinstance(present, list) and isinstance(value, list):
         present[:] = value
     elif isinstance(present, (dict, set)) and type(value) is type(present):
@@ -120,7 +151,7 @@ def put(owner: Any, name: str, value: Any) -> None:
     elif _is_writable_like(present, value):
         present[...] = value
     else:
-        vars(owner)[name] = value
+        set_attribute(owner, name, value)
 
 
 def _is_writable_like(present: Any, value: Any) -> bool:

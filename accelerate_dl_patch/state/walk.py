@@ -7,25 +7,28 @@ bounded in depth and breadth, because some attributes lead to the data itself.
 
 import functools
 import logging
-import random
+import pathlib
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+
+from .generator_kinds import GENERATOR_TYPES
 
 Owners = dict[str, Any]  # objects that have attributes, by path
 Slot = tuple[str, str]  # an owner's path, and the name of one of its attributes
 
-DEPTH = 4
-MOST_CHILDREN = 64  # A longer collection is data.
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, range})
 
+_DEEPEST = 4
+_MOST_CHILDREN = 64  # A longer collection is data.
 _MOST_OBJECTS = 500
-_OPAQUE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.Tensor, *GENERATORS)
+_OPAQUE = (type, types.ModuleType, types.FunctionType, logging.Logger, pathlib.PurePath, torch.Tensor, *GENERATOR_TYPES)
+_STAGE_METHODS = ("__iter__", "__next__", "__getitem__", "__call__")
 _PLUMBING = frozenset({"multiprocessing", "threading", "queue", "concurrent"})  # Their numbers belong to one process.
 # What a sampler may point back to. These restore themselves, and must not be wound back with it.
 _PARTS_OF_THE_RUN = frozenset(
@@ -53,24 +56,84 @@ def walk(root: Any, children_of: Callable[[Part], Iterable[Part]]) -> Iterator[P
             queue.extend(children_of(part))
 
 
-def parts_of(root: Any, skip: Any = None, most_depth: int = DEPTH) -> Owners:
-    """`root` and the objects that its attributes lead to, apart from `skip`."""
+def parts_of(root: Any, skip: Callable[[Any], bool] = lambda _: False) -> Owners:
+    """`root` and the objects that its attributes lead to, apart from those to `skip` and their own parts."""
+
+    def is_part(value: Any) -> bool:
+        return type(value) not in SCALARS and not _is_opaque(type(value)) and not skip(value)  # type: ignore[arg-type]
 
     def children_of(part: Part) -> Iterator[Part]:
-        for child in _children(part, most_depth):
-            kind: Any = type(child.value)
-            if kind not in SCALARS and child.value is not skip and not _is_opaque(kind):
-                yield child
+        return (child for child in _children(part) if is_part(child.value))
 
-    owners: Owners = {}
-    if _is_opaque(type(root)):  # type: ignore[arg-type]
-        return owners
-    for count, (path, value, _) in enumerate(walk(root, children_of)):
-        if count == _MOST_OBJECTS:
-            break
-        if hasattr(value, "__dict__") and not isinstance(value, _WITHOUT_OWN_STATE):
-            owners[path] = value
-    return owners
+    if not is_part(root):
+        return {}
+    parts = islice(walk(root, children_of), _MOST_OBJECTS)
+    return {path: value for path, value, _ in parts if _has_attributes(value)}
+
+
+def _has_attributes(value: Any) -> bool:
+    if isinstance(value, _WITHOUT_OWN_STATE):
+        return False
+    return hasattr(value, "__dict__") or bool(_slots_of(type(value)))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _slots_of(kind: type) -> dict[str, Any]:
+    """The descriptors that `__slots__` has made in a class and its bases."""
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """A copy of what an object holds in its `__dict__` and its slots. No property runs."""
+    attributes = dict(getattr(owner, "__dict__", ()))
+    for name, slot in _slots_of(type(owner)).items():  # type: ignore[arg-type]
+        with suppress(AttributeError):  # It is empty.
+            attributes[name] = slot.__get__(owner)
+    return attributes
+
+
+def own_attributes_of(owner: Any) -> dict[str, Any]:
+    """Without the books that torch keeps in a transform or a loader."""
+    attributes = attributes_of(owner)
+    for name in _torchs_names(type(owner)):  # type: ignore[arg-type]
+        attributes.pop(name, None)
+    return attributes
+
+
+@functools.cache
+def _torchs_names(kind: type) -> tuple[str, ...]:
+    if issubclass(kind, torch.nn.Module):
+        return tuple(vars(torch.nn.Module()))
+    return ("_iterator", "_IterableDataset_len_called") if issubclass(kind, torch.utils.data.DataLoader) else ()
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    """Past any `__setattr__`, which the value has been through once already."""
+    if slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
+        slot.__set__(owner, value)
+    elif hasattr(owner, "__dict__"):
+        vars(owner)[name] = value
+
+
+def delete_attribute(owner: Any, name: str) -> None:
+    if slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
+        slot.__delete__(owner)
+    else:
+        del vars(owner)[name]
+
+
+def is_stage(value: Any) -> bool:
+    """Whether it works as a sampler, dataset, transform or collator. Any other part only holds things for one."""
+    works = any(name in vars(kind) for kind in type(value).__mro__ for name in _STAGE_METHODS)
+    return works and not isinstance(value, Mapping)
+
+
+def stage_of(path: str, owners: Owners) -> str:
+    """The path of the nearest stage that a part belongs to, which may be the part itself. Else the part's own."""
+    ends = [place for place, letter in enumerate(path) if letter in ".["]
+    nearest_first = [path, *(path[:end] for end in reversed(ends))]
+    return next((each for each in nearest_first if each in owners and is_stage(owners[each])), path)
 
 
 _WITHOUT_OWN_STATE = (list, tuple, dict, functools.partial, types.MethodType)
@@ -78,23 +141,23 @@ _WITHOUT_OWN_STATE = (list, tuple, dict, functools.partial, types.MethodType)
 
 def entries_of(collection: Any) -> Iterable[tuple[Any, Any]]:
     """The keys and values of a short list, tuple or dict. Anything else has none."""
-    if not isinstance(collection, (list, tuple, dict)) or len(collection) > MOST_CHILDREN:
+    if not isinstance(collection, (list, tuple, dict)) or len(collection) > _MOST_CHILDREN:
         return ()
     return collection.items() if isinstance(collection, dict) else enumerate(collection)
 
 
-def _children(part: Part, most_depth: int) -> list[Part]:
+def _children(part: Part) -> list[Part]:
     path, value, depth = part
     if isinstance(value, (list, tuple, dict)):  # A collection is no level of its own.
         return [Part(f"{path}[{key}]", child, depth) for key, child in entries_of(value)]
-    if depth >= most_depth or type(value).__module__.startswith("datasets."):
+    if depth >= _DEEPEST or type(value).__module__.startswith("datasets."):
         return []
     if isinstance(value, functools.partial):
         attributes = {"func": value.func, "args": value.args, "keywords": value.keywords}
     elif isinstance(value, types.MethodType):
         attributes = {"self": value.__self__}
     else:
-        attributes = getattr(value, "__dict__", {})
+        attributes = attributes_of(value)
     return [Part(f"{path}.{name}", child, depth + 1) for name, child in attributes.items()]
 
 

@@ -22,6 +22,7 @@ from ..messages import explain, warn_once
 from ..ranks.group import Group
 from ..ranks.loads import LOAD_THE_CHECKPOINT
 from ..saving.loading import Loading, Target
+from ..saving.random_states import numpy_arrays_allowed
 from ..state import rng
 from .resume_step import Budget, SteeredStep, Steering, steer
 from .run import Run
@@ -173,7 +174,8 @@ class Resuming:
     def _restore_draws(self) -> None:
         self._has_restored_draws = True
         detour.undo()
-        self._stock_load_rng_state(self._checkpoint)  # also for the devices that only Trainer knows
+        with numpy_arrays_allowed():
+            self._stock_load_rng_state(self._checkpoint)  # also for the devices that only Trainer knows
         if self._draws is not None:
             rng.restore(self._draws)
 

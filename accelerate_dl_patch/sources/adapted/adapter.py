@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from ...state.declared import declares_state
-from ...state.walk import parts_of
+from ...state.walk import attributes_of, parts_of
 
 
 class LoaderAdapter:
@@ -90,7 +90,7 @@ class LoaderAdapter:
 def parts_from(whole: Any, module: str, name: str) -> list[Any]:
     """The objects of a library's class that a loader or a stream is made of."""
     parts = list(parts_of(whole).values())
-    attributes = [value for part in parts for value in vars(part).values()]
+    attributes = [value for part in parts for value in attributes_of(part).values()]
     for value in attributes:
         if isinstance(value, (list, tuple)) and value and isinstance(value[0], IterableDataset):
             parts += value  # `parts_of` takes a long list for data.

@@ -46,7 +46,7 @@ class History:
         # Counters such as WebDataset's epoch, unless the adapter has taken charge of what outlasts an epoch.
         in_charge = adapter.has_state() or type(adapter).state_between_epochs is not LoaderAdapter.state_between_epochs
         restores_attributes = adapter.may_replay or not in_charge
-        self._attributes = ChangedAttributes(loader, numbers_only=True) if restores_attributes else None
+        self._attributes = ChangedAttributes(loader) if restores_attributes else None
         # The torch loader that runs the workers, which a `WebLoader` has inside. A walk makes Python slower at the
         # attributes of what it has visited, so pipelines that need none are spared.
         parts = parts_of(loader).values() if self._attributes else ()
@@ -66,6 +66,10 @@ class History:
     def needs_state_at_top(self) -> bool:
         """Passes of one batch have no state before their last one, and would pile up."""
         return self._adapter.retraces and len(self._passes) >= _MOST_PASSES and self._adapter.has_state()
+
+    def read(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For each call in which the loader may change its attributes."""
+        return self._attributes.read(function, *args) if self._attributes else function(*args)
 
     def capture(self) -> AdaptedHistory:
         between = self._between
@@ -128,7 +132,9 @@ class History:
         self._launch = captured.launch
         self._unfinished = None
         self._adopted_generator = captured.generator
-        self._restore_attributes(captured)
+        if self._attributes:
+            self._attributes.forget_the_script()
+        self._restore_attributes(captured, for_its_epoch=False)
 
     def retrace(
         self, start: AdaptedHistory, anchor: Snapshot | None, epoch: int, set_epoch: Callable[[int], None]
@@ -150,24 +156,27 @@ class History:
         # The saved run had done all this, so it must cost no draw.
         with rng.Rerun(start.launch or rng.capture()).active():
             if state is not None:
-                self._adapter.restore(state.thaw())
+                self.read(self._adapter.restore, state.thaw())
             for earlier, reads in passes:
-                set_epoch(earlier)
-                for _ in islice(only_next(self._adapter.iterate()), reads):
-                    pass
+                self.read(self._read_pass, earlier, reads, set_epoch)
         if passes:
             self._restore_attributes(start)
-            set_epoch(epoch)
+            self.read(set_epoch, epoch)
         state_seeds_workers = state is not None and self._adapter.may_replay
         return None if passes or state_seeds_workers else start.launch
+
+    def _read_pass(self, epoch: int, reads: int | None, set_epoch: Callable[[int], None]) -> None:
+        set_epoch(epoch)
+        for _ in islice(only_next(self._adapter.iterate()), reads):
+            pass
 
     def caught_up(self) -> None:
         """A seek has drawn from the loader's generator in another way than the saved run had."""
         self._restore_generator(self._adopted_generator)
 
-    def _restore_attributes(self, captured: AdaptedHistory) -> None:
+    def _restore_attributes(self, captured: AdaptedHistory, for_its_epoch: bool = True) -> None:
         if self._attributes and captured.attributes:
-            self._attributes.rewind(captured.attributes)
+            self._attributes.restore(captured.attributes, for_its_epoch=for_its_epoch)
         self._restore_generator(captured.generator)
 
     def _restore_generator(self, state: bytes | None) -> None:

@@ -54,15 +54,15 @@ class AdaptedSource(Source):
     def set_epoch(self, epoch: int, asked: bool = True) -> None:
         loader = self.loader
         if hasattr(loader, "set_epoch"):
-            loader.set_epoch(epoch)
+            self._history.read(loader.set_epoch, epoch)
         elif type(self._adapter) is LoaderAdapter and hasattr(loader, "dataset"):  # Libraries count for themselves.
-            epochs.set_epoch(loader, epoch)
+            self._history.read(epochs.set_epoch, loader, epoch)
 
     def open(self, opening: Opening) -> Reader:
         start: AdaptedHistory | None = opening.start
         goal = self._goal(opening)
         earlier_draws = opening.cursor.rng_log if opening.resume and opening.resume.exact else ()
-        log = rng.RngLog(LOGGED_READS * 2 + opening.read_ahead, earlier_draws)
+        log = rng.RngLog(LOGGED_READS * 2 + opening.read_ahead, earlier_draws, self._history.read)
         if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
             return AdaptedReader(self._adapter, self._history, opening, start, goal, log, PassRecord(opening.epoch))
 

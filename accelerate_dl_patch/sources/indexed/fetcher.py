@@ -64,14 +64,14 @@ class Fetcher:
         self._batches = 0
         self._effects.look_again()
         if snapshot is not None:
-            self.restore(thaw(snapshot, WorkerSnapshot))
+            self.restore(thaw(snapshot, WorkerSnapshot), at_load=False)
         self._effects.begin_reading()
 
-    def restore(self, saved: WorkerSnapshot) -> None:
+    def restore(self, saved: WorkerSnapshot, at_load: bool = True) -> None:
         if saved.dataset is not None:
             self._state.load(saved.dataset)
             self._state.moves_with_reading = True
-        self._effects.restore(saved, own_rng=get_worker_info() is not None)
+        self._effects.restore(saved, own_rng=get_worker_info() is not None, at_load=at_load)
 
     @property
     def moves(self) -> bool:
@@ -89,9 +89,9 @@ class Fetcher:
     def load(self, indices: Any) -> Any:
         self._batches += 1
         if not is_time_to_look(self._batches):
-            return self._load(indices)
+            return self._effects.read(self._load, indices)
         before = None if self._state.moves_with_reading else self._state.snapshot()
-        batch = self._load(indices)
+        batch = self._effects.read(self._load, indices)
         if before is not None and self._state.differs_from(before):
             self._state.moves_with_reading = True
         self._effects.look_again()

@@ -23,7 +23,8 @@ from ...messages import explain, warn_unless_explained
 from ...process import process_count
 from ...settings import settings
 from ...state import rng
-from ...state.attributes import Attributes, ChangedAttributes, warn_of_losses
+from ...state.attributes import ChangedAttributes
+from ...state.changes import Attributes
 from ...state.effects import SideEffects
 from ...state.walk import parts_of
 from .. import epochs
@@ -103,7 +104,7 @@ class IndexedSource(Source):
         return len(samplers.own.sampler) if samplers.flat and not samplers.distributed else self._length()
 
     def set_epoch(self, epoch: int, asked: bool = True) -> None:
-        epochs.set_epoch(self.loader, epoch, asked)
+        self._samplers.tell_epoch(epochs.set_epoch, self.loader, epoch, asked)
 
     def own_draws(self) -> Any:
         return self._effects.capture(own_rng=False).generators
@@ -155,12 +156,14 @@ class IndexedSource(Source):
         begun = self._begin(samplers, not self._loading.workers.carry_on, self.loader.num_workers > 0)
         if self.loader.num_workers:  # torch would prefetch, and samplers draw on their first index.
             Dealer(samplers, samplers.order(begun, rng.RngLog(0))).jump(self._prefetch)
+        self._samplers.end_reading()
 
     def open(self, opening: Opening) -> Reader:
         self._dataset_state.note_first()
         log_length = LOGGED_READS + opening.read_ahead + self._prefetch
-        order_log = rng.RngLog(log_length, opening.cursor.order_log if opening.cursor else ())
+        order_log = rng.RngLog(log_length, opening.cursor.order_log if opening.cursor else (), self._samplers.read)
         reader = self._open_anew(opening, order_log) if opening.resume is None else self._open_again(opening, order_log)
+        self._samplers.end_reading()
         self._inherited = False
         return reader
 
@@ -244,7 +247,6 @@ class IndexedSource(Source):
     def carry_over(self) -> IndexedCarryOver:
         workers = self._loading.workers
         samplers = self._samplers.capture()
-        warn_of_losses(samplers)
         seeding = workers.seeding if workers.carry_on else None
         return IndexedCarryOver(samplers, seeding, self._lasting_snapshots(), self._dataset_state.if_changed())
 
@@ -277,7 +279,9 @@ def _holds_iterators(sampler: Any, dataset: Any) -> bool:
 def _attributes_for(resume: Resume, saved: Attributes) -> Attributes:
     if not resume.same_data:
         return saved.for_other_data()
-    return saved.for_any_rank() if resume.borrowed else saved
+    if resume.borrowed:
+        return saved.for_any_rank()
+    return saved if resume.resized_from is None else saved.for_other_sizes()
 
 
 def _is_at(dealer: Dealer, cursor: IndexedCursor) -> bool:

@@ -10,10 +10,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from ...checkpoint.states import Ending, WorkerSnapshot, WorkerState
 from ...checkpoint.stored import freeze, thaw
 from ...state import rng
-from ...state.attributes import Attributes, ChangedAttributes
+from ...state.attributes import ChangedAttributes
+from ...state.changes import Attributes
 from ...state.declared import Declared
 from ...state.effects import Effects, SideEffects
 from ...state.snapshot import Snapshot
@@ -42,6 +45,8 @@ class StreamCopy:
 
     def open(self, epoch: int, setup: PipeSetup | None, goal: WorkerState, restore: bool) -> None:
         """Begin a pass at the anchor before `goal`. With `restore`, it first takes on what `goal` had started from."""
+        if get_worker_info() is not None:
+            self.attributes.begin_in_worker()
         start = goal.start
         if start is None:
             start = self.carry_over()
@@ -70,7 +75,7 @@ class StreamCopy:
         self.state = goal._replace(samples=goal.anchored)
 
     def take(self, count: int) -> list[Any]:
-        samples = list(islice(self._samples, count))
+        samples: list[Any] = self.attributes.read(list, islice(self._samples, count))
         self.ended = len(samples) < count
         self.state = WorkerState(self.state.samples + len(samples), *self.state[1:])
         return samples
@@ -117,7 +122,8 @@ class StreamCopy:
         self.attributes.forget_the_script()
         if inherited.attributes is not None and not registered:
             self.attributes.restore(inherited.attributes)
-        self._restore_effects(inherited)
+        if self.effects is not None:
+            self.effects.restore(inherited, self.own_rng, at_load=True)
         return freeze(WorkerSnapshot(ending=None if registered else inherited.ending))
 
     def _inherit(self, inherited: WorkerSnapshot, walk_to_end: bool) -> None:
@@ -126,7 +132,10 @@ class StreamCopy:
         elif self.attributes.were_restored and not inherited.is_taken_over:
             # The first pass began before the stream's `state_dict` was seen to fail, and so recorded no attributes.
             self.rewound = self.attributes.rewind(Attributes())
+        effects: Effects = inherited
         if inherited.ending is not None and walk_to_end:
+            if inherited.is_taken_over:  # The ending's anchor is about to set the collator back.
+                effects = self._capture_effects()
             epoch, state, ran_out, earlier = inherited.ending
             with rng.Rerun(rng.capture()).active():
                 if state.anchor is None:  # A copy without samples has to get there from the first pass.
@@ -138,7 +147,7 @@ class StreamCopy:
                 # It may have grown since, and has to get to its end all the same.
                 for _ in islice(self._samples, None if ran_out else state.samples - state.anchored):
                     pass
-        self._restore_effects(inherited)
+        self._restore_effects(effects)
 
     def _capture_effects(self) -> Effects:
         return Effects() if self.effects is None else self.effects.capture(self.own_rng)

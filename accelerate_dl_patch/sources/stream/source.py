@@ -21,7 +21,7 @@ from ...checkpoint.stored import thaw
 from ...messages import explain, warn_once
 from ...process import process_count, process_rank
 from ...state import rng
-from ...state.attributes import ChangedAttributes, warn_of_losses
+from ...state.attributes import ChangedAttributes
 from ...state.declared import declares_state
 from ...state.effects import SideEffects
 from ...state.generators import Generators
@@ -67,7 +67,7 @@ class StreamSource(Source):
         return len(self._dataset) if sharding.measures and sharding.own_part is None else None
 
     def set_epoch(self, epoch: int, asked: bool = True) -> None:
-        epochs.set_epoch(self.loader, epoch, asked)
+        self._attributes.tell_epoch(epochs.set_epoch, self.loader, epoch, asked)
 
     def own_draws(self) -> Any:
         return self._effects.capture(own_rng=False).generators, self._attributes.generators.capture()
@@ -95,7 +95,7 @@ class StreamSource(Source):
         self._draw()
         if not self.loader.num_workers:
             self._attributes.begin_reading()
-            iter(self._dataset)  # It may hold a collective.
+            self._attributes.read(iter, self._dataset)  # It may hold a collective.
 
     def open(self, opening: Opening) -> Reader:
         cursor: StreamCursor | None = opening.cursor
@@ -235,8 +235,6 @@ class StreamSource(Source):
 
     def carry_over(self) -> StreamCarryOver:
         lasting = self._lasting()
-        for snapshot in filter(None, lasting):
-            warn_of_losses(thaw(snapshot, WorkerSnapshot).attributes if snapshot.is_whole else None)
         if self._local is not None and self._local.problem is not None:
             warn_once(f"{self._local.problem}, so a resume reads the epoch again from its top.")
         seeding = self._workers.seeding if self._workers.carry_on else None

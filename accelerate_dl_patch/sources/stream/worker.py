@@ -108,7 +108,7 @@ class StreamWorker:
             stream.state = stream.state._replace(head=Snapshot(samples))
         is_whole = len(samples) == share.total
         dealt = share.of(samples, () if is_whole else self._padding(instead=samples))
-        batch = None if dealt is None else self._collate(*dealt)
+        batch = None if dealt is None else self._batching.effects.read(self._collate, *dealt)
         self._batches += 1
         if is_time_to_look(self._batches):
             self._batching.effects.look_again()

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from ....state import rng
-from ....state.generators import GLOBAL_GENERATORS
+from ....state.generator_kinds import GLOBAL_GENERATORS
 from ..adapter import derives_from
 
 _MOST_OBJECTS = 5000  # Beyond these, we give up and assume that there is state.
