@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, SequentialSampler, Subset
 
 from .data import Numbers, StatefulIteratorStream, StatefulStream, Stream, reads
-from .harness import Script, alone, make_accelerator, messages, on_ranks, outcome, plain
+from .harness import Script, alone, make_accelerator, messages, needs_accelerate, on_ranks, outcome, plain
 from .loaders import ALL
 
 layouts = pytest.mark.parametrize(("world", "dispatch"), [(1, None), (2, True), (2, False)])
@@ -163,17 +163,27 @@ class HearsEpochs:
         self.epoch = epoch
 
 
-def test_set_epoch_reaches_every_depth():
-    def run():
-        dataset = type("D", (Numbers, HearsEpochs), {})(8)
-        sampler = type("S", (SequentialSampler, HearsEpochs), {})(dataset)
-        batches = type("B", (BatchSampler, HearsEpochs), {})(sampler, 2, False)
-        wrapped = Subset(ConcatDataset([dataset]), range(8))
-        loader = make_accelerator().prepare(DataLoader(wrapped, batch_sampler=batches))
-        list(loader), list(loader)
-        return dataset.epoch, sampler.epoch, batches.epoch
+def epochs_heard(names_epochs):
+    dataset = type("D", (Numbers, HearsEpochs), {})(8)
+    sampler = type("S", (SequentialSampler, HearsEpochs), {})(dataset)
+    batches = type("B", (BatchSampler, HearsEpochs), {})(sampler, 2, False)
+    wrapped = Subset(ConcatDataset([dataset]), range(8))
+    loader = make_accelerator().prepare(DataLoader(wrapped, batch_sampler=batches))
+    for epoch in range(2):
+        if names_epochs:
+            loader.set_epoch(epoch)
+        list(loader)
+    return [getattr(each, "epoch", None) for each in (dataset, sampler, batches)]
 
-    assert on_ranks(2, run) == [(1, 1, 1)] * 2
+
+def test_set_epoch_reaches_every_depth():
+    assert on_ranks(2, epochs_heard, True) == [[1, 1, 1]] * 2
+
+
+@needs_accelerate("1.16.0")
+def test_an_epoch_that_is_only_counted_goes_as_deep_as_on_stock():
+    """A script with a checkpoint of its own restarts the count, and skips through the order that it gets."""
+    assert on_ranks(2, epochs_heard, False) == on_ranks(2, epochs_heard, False, patched=False)
 
 
 def test_prepare_and_state_dict_start_no_worker_and_read_nothing():

@@ -32,6 +32,7 @@ class InEpoch:
     next_batch: int | None  # a checksum of the first of them
     padding: Padding | None
     is_latest: bool = False  # False if the loader had gone further by the time that the carry-over was taken
+    has_own_workers: bool = False  # that end with this pass, even if the loader's are persistent
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ and loads.
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..settings import settings
 from ..sources import source_for
 from ..sources.adapted import LoaderAdapter
 from ..sources.contract import Sharding
+from ..sources.epochs import Reach
 from ..state import rng
 from . import sites
 from .core import LoaderCore
@@ -33,6 +35,7 @@ class Loader(Facade):
     patch_core: LoaderCore
     skip_batches: int
     _first_step: int | None = None  # set by `skip_first_batches`
+    _is_new_skip = False  # until its first pass
     _steps_skipped = 0  # that this leaves out, which differs after a miscount or a resize
 
     def _set_up(
@@ -73,6 +76,9 @@ class Loader(Facade):
         core.finish_load()
         opener = Opener(iter_called, sites.here())
         plan = resumer.plan(self._skip_to(), opener)
+        if self._is_new_skip and plan is not None and not plan.follows_load:
+            plan = replace(plan, has_own_workers=True)
+        self._is_new_skip = False
         device = self._target_device()
         handed_out = 0
         while plan is not None:
@@ -134,8 +140,9 @@ class Loader(Facade):
         # Every rank has to take part, whether it resumes or not. One that does keeps the draws that it has loaded.
         with rng.Rerun(rng.capture()).active() if plan.resume else nullcontext():
             self._synchronize()
-        source.set_epoch(core.progress.iteration, asked=False)
-        current = Pass(core.progress.iteration, source, feed, plan, opener)
+        reach = Reach.ALL_BEHIND if core.has_been_told_an_epoch else Reach.AS_STOCK
+        source.set_epoch(core.progress.iteration, reach)
+        current = Pass(core.progress.iteration, source, feed, plan, opener, reach)
         current.on_first_training = core.spread.compare_orders
         core.resumer.begin(current)
         self.begin()
@@ -181,7 +188,8 @@ class Loader(Facade):
         epoch -= core.resumer.epoch_shift
         core.progress.set_epoch(epoch, core.source.continues_after_break)
         core.resumer.set_epoch(epoch)
-        core.source.set_epoch(epoch)
+        core.source.set_epoch(epoch, Reach.ALL)
+        core.has_been_told_an_epoch = True
 
     @property
     def iteration(self) -> int:
@@ -252,5 +260,6 @@ def starting_at(loader: Loader, asked: int) -> Loader:
     view = object.__new__(type(loader))
     vars(view).update(vars(loader), _first_step=asked, skip_batches=asked, end_of_dataloader=False, remainder=-1)
     vars(view).update(_original=loader)  # The script holds that for as long as it holds the view.
+    vars(view).update(_is_new_skip=True)
     vars(view).update(_steps_skipped=asked if loaded is None else loaded.steps_left_out_by(asked))
     return view

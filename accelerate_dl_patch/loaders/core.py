@@ -36,6 +36,7 @@ class LoaderCore:
         self.progress = Progress(iteration)
         self.resumer = Resumer(self.progress)
         self.is_abandoned = False  # whether the script has been found to hold the loader no more
+        self.has_been_told_an_epoch = False  # by the script
         self._to_inherit: Loaded | None = None  # from a load inside the training loop
         watch_optimizers()
 

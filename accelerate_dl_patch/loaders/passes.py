@@ -15,6 +15,7 @@ from ..checkpoint.resume import Resume
 from ..messages import inform, inform_of_resume, warn_unless_explained
 from ..ranks.feed import Feed, Step
 from ..sources.contract import Opening, Reader, Source
+from ..sources.epochs import Reach
 from ..state import rng
 from .sites import Stack
 
@@ -49,6 +50,7 @@ class Plan:
     is_loop: bool = False  # whether this is known to be the loop that the saved run trained in
     is_prelude: bool = False  # whether it is known to be one that the saved run made before its epochs
     stand_ins: StandIns | None = None
+    has_own_workers: bool = False  # as the new loader has that stock's `skip_first_batches` returns
 
     @classmethod
     def from_top(cls, asked: int | None) -> "Plan":
@@ -61,7 +63,7 @@ class Plan:
 
 
 class Pass:
-    def __init__(self, epoch: int, source: Source, feed: Feed, plan: Plan, opener: Opener) -> None:
+    def __init__(self, epoch: int, source: Source, feed: Feed, plan: Plan, opener: Opener, reach: Reach) -> None:
         self.opener = opener
         self.epoch = epoch
         self.feed = feed
@@ -81,6 +83,8 @@ class Pass:
         self._source = source
         position = plan.position
         self._saved = None if position is None else position.in_epoch
+        self._reach = reach
+        self._has_own_workers = self._saved.has_own_workers if self._saved else plan.has_own_workers
         self._rng = self._saved.rng if self._saved else rng.capture()
         self._rerun = rng.Rerun(self._rng) if self._saved or plan.replay else None
         # Up to this step the earlier run has done the reading, and has paid for it in random draws.
@@ -113,11 +117,19 @@ class Pass:
         self.feed.ready()
 
     def _open(self, common_seed: Callable[[int], int] | None) -> Reader | None:
+        opening = Opening(
+            epoch=self.epoch,
+            read_ahead=self.feed.read_ahead,
+            resume=self.plan.resume if self._saved and self._saved.cursor else None,
+            seek=self.plan.seek,
+            common_seed=common_seed,
+            reach=self._reach,
+            has_own_workers=self._has_own_workers,
+        )
         if not self.feed.reads:
-            self._source.idle()
+            self._source.idle(opening)
             return None
-        resume = self.plan.resume if self._saved and self._saved.cursor else None
-        return self._source.open(Opening(self.epoch, self.feed.read_ahead, resume, self.plan.seek, common_seed))
+        return self._source.open(opening)
 
     def _reach_first_step(self) -> None:
         plan = self.plan
@@ -198,6 +210,7 @@ class Pass:
                 next_batch=fingerprint(ahead.items[0].batch) if ahead.items and is_latest else None,
                 padding=self.feed.padding(),
                 is_latest=is_latest,
+                has_own_workers=self._has_own_workers,
             )
             samples = completed.samples if completed else None
             return Position(

@@ -15,6 +15,7 @@ from ..checkpoint.layout import Layout
 from ..checkpoint.position import InEpoch
 from ..checkpoint.resume import Resume
 from ..checkpoint.states import CarryOver, Cursor, Start
+from .epochs import Reach
 
 T = TypeVar("T")
 
@@ -63,6 +64,8 @@ class Opening:
     resume: Resume | None = None  # if the pass began in an earlier run; its position has a start and a cursor
     seek: bool = False  # whether to go to that cursor; if not, the same order begins from its top
     common_seed: Callable[[int], int] | None = None  # gives every rank the seed of rank 0
+    reach: Reach = Reach.AS_STOCK  # of `epoch`, in the workers' copies of the dataset
+    has_own_workers: bool = False  # that end with it, even if the loader's are persistent
 
     @property
     def start(self) -> Any:
@@ -124,8 +127,8 @@ class Source(Protocol):
 
     def layout(self) -> Layout: ...
 
-    def set_epoch(self, epoch: int, asked: bool = True) -> None:
-        """`asked` is false if a pass is beginning, and true if the script has called."""
+    def set_epoch(self, epoch: int, reach: Reach) -> None:
+        """When the script calls, and again as each pass begins."""
 
     def open(self, opening: Opening) -> Reader: ...
 
@@ -135,7 +138,7 @@ class Source(Protocol):
     def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
         """Take over an earlier run's carry-over. The script has `registered` some objects to restore themselves."""
 
-    def idle(self) -> None:
+    def idle(self, opening: Opening) -> None:
         """On a rank that does not read: do what opening a pass does to the rest of the process."""
         return
 

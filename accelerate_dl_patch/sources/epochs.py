@@ -1,9 +1,12 @@
-"""Telling samplers and datasets the epoch, however deeply they are wrapped.
+"""Telling samplers and datasets the epoch.
 
-Stock looks at fixed depths, so a sampler under one more wrapper gives the same order in every epoch.
+Stock looks at fixed depths, so a sampler under one more wrapper gives the same order in every epoch. An epoch that the
+script names reaches any depth. One that the loader has only counted goes no deeper than on stock: a script with a
+checkpoint of its own restarts that count, and would skip through another order.
 """
 
 from collections.abc import Iterator
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -12,6 +15,14 @@ from accelerate.data_loader import IterableDatasetShard
 from ..state.walk import Part, walk
 
 _SAMPLER_NAMES = ("batch_sampler", "sampler", "samplers")
+
+
+class Reach(Enum):
+    """Who hears of an epoch."""
+
+    AS_STOCK = auto()  # The script has never called `set_epoch`.
+    ALL = auto()  # It is calling now.
+    ALL_BEHIND = auto()  # It has called before, and may have moved a wrapped dataset further on by itself.
 
 
 def _wrapped(names: tuple[str, ...], part: Part) -> Iterator[Part]:
@@ -44,20 +55,32 @@ def _inner_datasets(part: Part) -> Iterator[Part]:
         yield from _wrapped(("dataset", "datasets"), part)
 
 
-def set_dataset_epoch(dataset: Any, epoch: int, asked: bool = True) -> None:
-    """Unless the script has `asked`, a wrapped dataset that it has moved further on by itself is left there."""
+def set_dataset_epoch(dataset: Any, epoch: int, reach: Reach) -> None:
     for path, inner, _ in walk(dataset, _inner_datasets):
         if isinstance(inner, IterableDatasetShard):
             inner.epoch = epoch
-        elif hasattr(inner, "set_epoch"):
-            present = getattr(inner, "epoch", None)
-            is_further_on = path and isinstance(present, int) and present > epoch
-            if asked or not is_further_on:
-                inner.set_epoch(epoch)
+        elif hasattr(inner, "set_epoch") and (not path or _hears_through_wrappers(inner, epoch, reach)):
+            inner.set_epoch(epoch)
 
 
-def set_epoch(loader: Any, epoch: int, asked: bool = True) -> None:
-    for _, sampler, _ in walk(loader, _inner_samplers):
-        if sampler is not loader and hasattr(sampler, "set_epoch"):
+def _hears_through_wrappers(dataset: Any, epoch: int, reach: Reach) -> bool:
+    present = getattr(dataset, "epoch", None)
+    is_further_on = isinstance(present, int) and present > epoch
+    return reach is Reach.ALL or (reach is Reach.ALL_BEHIND and not is_further_on)
+
+
+def _samplers_that_stock_tells(loader: Any) -> list[Any]:
+    outer = getattr(loader, "batch_sampler", None)
+    inner = getattr(outer, "batch_sampler", None)
+    return [outer, getattr(outer, "sampler", None), getattr(inner, "sampler", None)]
+
+
+def set_epoch(loader: Any, epoch: int, reach: Reach) -> None:
+    if reach is Reach.AS_STOCK:
+        samplers = _samplers_that_stock_tells(loader)
+    else:
+        samplers = [part.value for part in walk(loader, _inner_samplers) if part.value is not loader]
+    for sampler in samplers:
+        if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-    set_dataset_epoch(loader.dataset, epoch, asked)
+    set_dataset_epoch(loader.dataset, epoch, reach)

@@ -98,6 +98,7 @@ def _raising_deaths(replies: Any) -> Iterator[None]:
 
 class _Tasks:
     current: Iterator[Task] = iter(())
+    is_running = False
 
     def __iter__(self) -> Iterator[Task]:
         return self.current
@@ -123,14 +124,34 @@ class Workers:
         self._pool: DataLoader | None = None
         self._tasks = _Tasks()
         self.seeding: bytes | None = None
+        self._serve_one_pass = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pool": None, "_tasks": _Tasks()}
 
     @property
+    def are_persistent(self) -> bool:
+        return self._loader.persistent_workers and not self._serve_one_pass
+
+    @property
+    def are_busy(self) -> bool:
+        """Whether persistent workers are inside a pass, so that another pass needs new ones."""
+        return self._pool is not None and self._tasks.is_running
+
+    @property
     def carry_on(self) -> bool:
         """Whether the next pass goes on with workers that are, or in an earlier run were, alive."""
-        return self.seeding is not None and self._loader.persistent_workers
+        return self.seeding is not None and self.are_persistent
+
+    def begin_pass(self, has_own: bool) -> None:
+        """`has_own` is `Opening.has_own_workers`."""
+        if has_own or self._serve_one_pass:
+            self.reset(None)
+        self._serve_one_pass = has_own
+
+    def inherit(self, seeding: bytes | None) -> None:
+        self._serve_one_pass = False
+        self.reset(seeding)
 
     def draw_seed(self) -> None:
         generator = self._loader.generator
@@ -154,7 +175,8 @@ class Workers:
         `bare` workers serve one pass, and are not given to the user's `worker_init_fn`.
         """
         pool = self._pool
-        if pool is None:
+        seeding = self.seeding
+        if pool is None or self.are_busy:
             self._tasks = _Tasks()
             pool = self._build(reader, bare)
         self._pool = pool if pool.persistent_workers else None
@@ -166,8 +188,9 @@ class Workers:
             # torch's signal handler would raise a worker's death anywhere, also where no other rank hears of it.
             signal_handling._remove_worker_pids(id(replies))
             replies._worker_pids_set = False
+        feed.is_running = True
         try:
-            while feed.current is tasks:
+            while True:
                 try:
                     with _raising_deaths(replies):
                         reply = next(replies)
@@ -177,8 +200,10 @@ class Workers:
                     self._pool = None
                     raise
                 yield reply
-            raise RuntimeError("A loader with persistent_workers=True cannot be iterated twice at the same time.")
+                if pool.persistent_workers and self.seeding is seeding:  # A nested pass may have put others in place.
+                    self._pool, self._tasks = pool, feed
         finally:
+            feed.is_running = False
             tasks.close()
             if self._pool is not pool:
                 replies._shutdown_workers()
@@ -194,5 +219,5 @@ class Workers:
             self.seeding,
             sampler=self._tasks,
             worker_init_fn=None if bare else partial(start_worker, loader.worker_init_fn),
-            persistent_workers=loader.persistent_workers and not bare,
+            persistent_workers=self.are_persistent and not bare,
         )

@@ -212,7 +212,7 @@ class ChangedAttributes:
         present = self._changes.find()
         generators = {slot for slot, state in saved.generators.items() if state != EMPTY}
         to_reset = present.keys() - saved.slots - generators - authors.kept.keys()
-        to_reset -= set(filter(self._is_declared_flag, to_reset))
+        to_reset = {slot for slot in to_reset if not self._is_declared_flag(slot)}
         by_reading = {slot for slot in to_reset if not authors.is_only_the_scripts(slot)}
         stuck = [slot[0] for slot in by_reading if not self._baseline.can_reset(slot, present[slot])]
         paths = self.owners.keys() - untouched - self._changes.whole(stuck)

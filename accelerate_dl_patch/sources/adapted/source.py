@@ -6,6 +6,7 @@ usable state, and the number of batches that were read since.
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...checkpoint.layout import BY_THE_DATA, Layout
@@ -51,12 +52,12 @@ class AdaptedSource(Source):
         rank, world = self._own_part
         return replace(layout, mode=BY_THE_DATA, rank=rank, world=world)
 
-    def set_epoch(self, epoch: int, asked: bool = True) -> None:
+    def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
         loader = self.loader
         if hasattr(loader, "set_epoch"):
             self._history.read(loader.set_epoch, epoch)
         elif type(self._adapter) is LoaderAdapter and hasattr(loader, "dataset"):  # Libraries count for themselves.
-            self._history.read(epochs.set_epoch, loader, epoch)
+            self._history.read(epochs.set_epoch, loader, epoch, reach)
 
     def open(self, opening: Opening) -> Reader:
         start: AdaptedHistory | None = opening.start
@@ -71,7 +72,8 @@ class AdaptedSource(Source):
         self._inherited = False
         launch = None
         if restores:
-            launch = self._history.retrace(start, goal.anchor, opening.epoch, self.set_epoch)
+            set_epoch = partial(self.set_epoch, reach=opening.reach)
+            launch = self._history.retrace(start, goal.anchor, opening.epoch, set_epoch)
         record = self._history.begin(start, opening.epoch)
         return AdaptedReader(self._adapter, self._history, opening, start, goal, log, record, launch)
 

@@ -56,9 +56,11 @@ class Fetcher:
         self._is_single = isinstance(Samplers(loader).own, OneByOne)
         self._collects = loader.batch_sampler is not None
 
-    def open(self, epoch: int | None, snapshot: Snapshot | None) -> None:
-        if epoch is not None:
-            epochs.set_dataset_epoch(self.dataset, epoch, asked=False)  # A persistent worker has its own copy.
+    def open_in_worker(self, epoch: int, reach: epochs.Reach, snapshot: Snapshot | None) -> None:
+        epochs.set_dataset_epoch(self.dataset, epoch, reach)  # A persistent worker has its own copy.
+        self.open(snapshot)
+
+    def open(self, snapshot: Snapshot | None) -> None:
         self._in_worker = get_worker_info() is not None
         self._getitems = getattr(self.dataset, "__getitems__", None)
         self._batches = 0

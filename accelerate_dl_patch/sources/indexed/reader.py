@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ...batches import fingerprint
 from ...checkpoint.states import IndexedCursor, IndexedStart, Snapshots
 from ...state import rng
-from ..contract import Item, Reader
+from ..contract import Item, Opening, Reader
 from ..workers import Task, Workers, pinner
 from .dealer import Dealer, OneByOne, Samplers
 from .fetcher import Fetcher
@@ -51,7 +51,7 @@ class IndexedReader(Reader):
         if samplers.share().count > 1:
             self.shared_order = fingerprint(list(dealer.head))
 
-    def open(self, epoch: int, restored: Snapshots, turn: int, read_log: rng.RngLog) -> None:
+    def open(self, opening: Opening, restored: Snapshots, turn: int, read_log: rng.RngLog) -> None:
         """`restored` is what the fetchers have to load first."""
         self._read_log = read_log
         blank = (None,) * max(self._loader.num_workers, 1)
@@ -59,7 +59,7 @@ class IndexedReader(Reader):
         order = self._dealer.order
         self.cursor = (order.samples, order.checksum, self._loading.snapshots, turn)
         if self._loader.num_workers:
-            self.items = self._from_workers(epoch, restored or blank, turn)
+            self.items = self._from_workers(opening, restored or blank, turn)
         else:
             self.items = self._from_here(restored or blank)
 
@@ -71,7 +71,7 @@ class IndexedReader(Reader):
         fetcher = self._fetcher
         order = self._dealer.order
         pin = pinner(self._loader)
-        fetcher.open(None, restored[0])
+        fetcher.open(restored[0])
         # Only the first batch shows whether reading changes anything that the epoch's start has to hold.
         at_top = None if order.samples else (fetcher.snapshot(with_dataset=True), fetcher.snapshot(with_dataset=False))
         while (dealt := self._dealer.deal()) is not None:
@@ -85,13 +85,13 @@ class IndexedReader(Reader):
             rows = len(indices) if self._counts_rows else None
             yield Item(pin(batch) if pin else batch, rows, keep, (order.samples, order.checksum, snapshots, 0))
 
-    def _from_workers(self, epoch: int, restored: Snapshots, turn: int) -> Generator[Item, None, None]:
+    def _from_workers(self, opening: Opening, restored: Snapshots, turn: int) -> Generator[Item, None, None]:
         loading = self._loading
         order = self._dealer.order
         requested: deque[tuple[int | None, float | None, int, int]] = deque()
 
         def tasks() -> Generator[Task, None, None]:
-            yield from (("open", epoch, snapshot) for snapshot in restored)
+            yield from (("open_in_worker", opening.epoch, opening.reach, snapshot) for snapshot in restored)
             yield from [None] * turn
             while (dealt := self._dealer.deal()) is not None:
                 indices, keep = dealt
@@ -99,11 +99,12 @@ class IndexedReader(Reader):
                 yield "load_and_report", indices
 
         worker = turn
+        _, _, snapshots, _ = self.cursor  # A nested pass writes to `loading` too.
         for batch, note in filter(None, loading.workers.run(self._fetcher, tasks())):
             rows, keep, samples, checksum = requested.popleft()
-            loading.snapshots = (*loading.snapshots[:worker], note.content, *loading.snapshots[worker + 1 :])
+            snapshots = loading.snapshots = (*snapshots[:worker], note.content, *snapshots[worker + 1 :])
             worker = (worker + 1) % self._loader.num_workers
-            yield Item(batch, rows, keep, (samples, checksum, loading.snapshots, worker))
+            yield Item(batch, rows, keep, (samples, checksum, snapshots, worker))
 
     def complete(self, cursor: _Cursor) -> IndexedCursor:
         samples, checksum, snapshots, turn = cursor

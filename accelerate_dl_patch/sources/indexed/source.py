@@ -103,8 +103,8 @@ class IndexedSource(Source):
         # The sampler, not the dataset, says how many samples an epoch has.
         return len(samplers.own.sampler) if samplers.flat and not samplers.distributed else self._length()
 
-    def set_epoch(self, epoch: int, asked: bool = True) -> None:
-        self._samplers.tell_epoch(epochs.set_epoch, self.loader, epoch, asked)
+    def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
+        self._samplers.tell_epoch(epochs.set_epoch, self.loader, epoch, reach)
 
     def own_draws(self) -> Any:
         return self._effects.capture(own_rng=False).generators
@@ -150,7 +150,8 @@ class IndexedSource(Source):
     def _prefetch(self) -> int:
         return self.loader.num_workers * (self.loader.prefetch_factor or 0)
 
-    def idle(self) -> None:
+    def idle(self, opening: Opening) -> None:
+        self._loading.workers.begin_pass(opening.has_own_workers)
         samplers = Samplers(self.loader)
         self._samplers.begin_reading()
         begun = self._begin(samplers, not self._loading.workers.carry_on, self.loader.num_workers > 0)
@@ -159,6 +160,7 @@ class IndexedSource(Source):
         self._samplers.end_reading()
 
     def open(self, opening: Opening) -> Reader:
+        self._loading.workers.begin_pass(opening.has_own_workers)
         self._dataset_state.note_first()
         log_length = LOGGED_READS + opening.read_ahead + self._prefetch
         order_log = rng.RngLog(log_length, opening.cursor.order_log if opening.cursor else (), self._samplers.read)
@@ -180,7 +182,8 @@ class IndexedSource(Source):
         dealer = self._new_dealer(start, order_log)
         start = replace(start, seeding=workers.seeding)
         reader = IndexedReader(self.loader, self._fetcher(), self._loading, dealer, start, order_log)
-        reader.open(opening.epoch, start.workers if self._inherited else (), 0, rng.RngLog(opening.read_ahead))
+        are_new = self._inherited or workers.are_busy
+        reader.open(opening, start.workers if are_new else (), 0, rng.RngLog(opening.read_ahead))
         return reader
 
     def _open_again(self, opening: Opening, order_log: rng.RngLog) -> IndexedReader:
@@ -204,9 +207,9 @@ class IndexedSource(Source):
         reader.on_catching_up = lambda precisely: self._catch_up(resume, rewound, precisely)
         read_log = rng.RngLog(opening.read_ahead, cursor.read_log if resume.exact else ())
         if opening.seek and resume.exact:
-            reader.open(opening.epoch, cursor.workers, cursor.turn, read_log)
+            reader.open(opening, cursor.workers, cursor.turn, read_log)
         else:
-            reader.open(opening.epoch, start.workers, 0, read_log)
+            reader.open(opening, start.workers, 0, read_log)
         return reader
 
     def _dealer_at_top(self, start: IndexedStart, log: rng.RngLog) -> Dealer:
@@ -242,7 +245,7 @@ class IndexedSource(Source):
     # From one epoch to the next
 
     def _lasting_snapshots(self) -> Snapshots:
-        return self._loading.snapshots if self.loader.persistent_workers or not self.loader.num_workers else ()
+        return self._loading.snapshots if self._loading.workers.carry_on or not self.loader.num_workers else ()
 
     def carry_over(self) -> IndexedCarryOver:
         workers = self._loading.workers
@@ -255,7 +258,7 @@ class IndexedSource(Source):
         assert isinstance(carry_over, IndexedCarryOver)
         self._samplers.forget_the_script()
         self._samplers.restore(_attributes_for(resume, carry_over.samplers), leave=registered)
-        self._loading.workers.reset(carry_over.seeding if resume.exact else None)
+        self._loading.workers.inherit(carry_over.seeding if resume.exact else None)
         self._loading.snapshots = carry_over.workers if resume.exact else ()
         self._inherited = self.loader.num_workers > 0
         # The training process's objects are restored now, so that what the script sets next is not overwritten.

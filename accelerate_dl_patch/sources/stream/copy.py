@@ -33,6 +33,7 @@ class StreamCopy:
         self.attributes = attributes
         self.effects: SideEffects | None = None  # of the collator, which are saved along with the stream
         self.own_rng = False
+        self.reach = epochs.Reach.AS_STOCK
         self.state = WorkerState()
         self.ended = False
         self.rewound: Any = None  # from `ChangedAttributes.rewind`
@@ -59,7 +60,7 @@ class StreamCopy:
         self._begin(epoch, setup, goal._replace(start=start))
 
     def _begin(self, epoch: int, setup: PipeSetup | None, goal: WorkerState) -> None:
-        epochs.set_dataset_epoch(self.dataset, epoch, asked=False)
+        epochs.set_dataset_epoch(self.dataset, epoch, self.reach)
         self._trusted = self._kind.begin_pass(self.dataset, setup)
         anchor = thaw(goal.anchor, WorkerSnapshot) if goal.anchor else WorkerSnapshot()
         if anchor.dataset is not None:

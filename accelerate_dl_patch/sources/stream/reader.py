@@ -49,8 +49,9 @@ class StreamReader(Reader):
         self.on_catching_up: Callable[[bool], None] | None = None
         self.on_end: Callable[[Snapshots], None] | None = None
         self._batches_behind = 0
-        for _, _, state, _, old_share in goals:
-            size = old_share.total if old_share else per_batch
+        for goal in goals:
+            state = goal.state
+            size = goal.old_share.total if goal.old_share else per_batch
             self._batches_behind = max(self._batches_behind, -((state.anchored - state.samples) // size))
             self.replays = self.replays or (state.samples >= size and state.anchor is None)
         if self.replays:

@@ -66,8 +66,8 @@ class StreamSource(Source):
         sharding = self._shape.sharding
         return len(self._dataset) if sharding.measures and sharding.own_part is None else None
 
-    def set_epoch(self, epoch: int, asked: bool = True) -> None:
-        self._attributes.tell_epoch(epochs.set_epoch, self.loader, epoch, asked)
+    def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
+        self._attributes.tell_epoch(epochs.set_epoch, self.loader, epoch, reach)
 
     def own_draws(self) -> Any:
         return self._effects.capture(own_rng=False).generators, self._attributes.generators.capture()
@@ -91,13 +91,16 @@ class StreamSource(Source):
             rng.draw_seed(generator)  # drawn after the workers have got theirs
         return seed
 
-    def idle(self) -> None:
+    def idle(self, opening: Opening) -> None:
+        self._workers.begin_pass(opening.has_own_workers)
         self._draw()
         if not self.loader.num_workers:
             self._attributes.begin_reading()
             self._attributes.read(iter, self._dataset)  # It may hold a collective.
 
     def open(self, opening: Opening) -> Reader:
+        self._workers.begin_pass(opening.has_own_workers)
+        self._inherited |= self._workers.are_busy  # New ones begin as those began their pass.
         cursor: StreamCursor | None = opening.cursor
         if cursor is not None and cursor.lanes is not None and not opening.seek:
             explain(
@@ -114,7 +117,8 @@ class StreamSource(Source):
         setup = None if start.pipe_seed is None else PipeSetup(start.pipe_seed, process_rank(), process_count())
         restore = opening.resume is not None or self._inherited
         self._inherited = False
-        goals = [Goal(opening.epoch, setup, state, restore, self._old_share(opening)) for state in saved.workers]
+        old_share = self._old_share(opening)
+        goals = [Goal(opening.epoch, setup, state, restore, old_share, opening.reach) for state in saved.workers]
         log = rng.RngLog(LOGGED_READS + batching.anchor_every + opening.read_ahead, saved.rng_log)
         reader = StreamReader(start, goals, saved, batching.share.total, log)
         self._choose_who_reads(reader, opening, saved, batching, setup)
@@ -189,7 +193,7 @@ class StreamSource(Source):
             worker = StreamWorker(stream, batching)
             if loader.num_workers:
                 reader.on_end = partial(setattr, self, "_carry_overs")
-                return reader.read_through(partial(self._run, worker), loader.persistent_workers)
+                return reader.read_through(partial(self._run, worker), self._workers.are_persistent)
             self._local = stream
             worker.relay = self._shape.sharding.relay_for_pass()
             reader.on_catching_up = partial(_catch_up, stream, opening.resume)
@@ -258,7 +262,7 @@ class StreamSource(Source):
             self._kind.restore_order(self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order)
         has_guests = self._has_guests(resume)
         fits = len(carry_over.workers) == max(self.loader.num_workers, 1) and resume.same_data and not has_guests
-        self._workers.reset(carry_over.seeding if fits or resume.exact else None)
+        self._workers.inherit(carry_over.seeding if fits or resume.exact else None)
         self._carry_overs = carry_over.workers if fits else ()
         self._inherited = True
         self._local = None

@@ -15,6 +15,7 @@ from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
 from ..contract import Relay
 from ..draws import with_draws_of_rank_zero
+from ..epochs import Reach
 from ..share import Share
 from ..workers import Note
 from .copy import StreamCopy
@@ -40,6 +41,7 @@ class Goal(NamedTuple):
     state: WorkerState
     restore: bool  # whether the copy has yet to take on `state.start`
     old_share: Share | None = None  # with which the samples after the anchor were read, if that was another
+    reach: Reach = Reach.AS_STOCK
 
 
 class Batch(NamedTuple):
@@ -71,6 +73,7 @@ class StreamWorker:
         effects = self._batching.effects
         effects.look_again()
         self.stream.own_rng = self._own_rng or get_worker_info() is not None
+        self.stream.reach = goal.reach
         self._in_common_order(0, partial(self.stream.open, goal.epoch, goal.setup, goal.state, goal.restore))
         effects.begin_reading()
         self._goal = goal
