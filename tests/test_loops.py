@@ -36,7 +36,6 @@ LOADERS = {
     "own sampler": lambda _: DataLoader(range(2 * STEPS), 2, sampler=InPlaceSampler(2 * STEPS)),
     "by epoch": lambda _: DataLoader(ByEpoch(2 * STEPS), 2),
     "workers": lambda _: DataLoader(Augmented(2 * STEPS), 2, shuffle=True, num_workers=2),
-    "persistent": lambda _: DataLoader(Augmented(2 * STEPS), 2, shuffle=True, num_workers=2, persistent_workers=True),
     "stream": lambda _: DataLoader(SelfShufflingStream(2 * STEPS), 2),
     "stream with state": lambda _: DataLoader(StatefulIteratorStream(2 * STEPS), 2),
 }

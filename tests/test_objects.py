@@ -326,6 +326,18 @@ def test_a_seedable_sampler_goes_on_unless_the_script_has_seeded_anew(tmp_path):
     )
 
 
+@needs_accelerate("0.33")
+def test_an_unseeded_seedable_sampler_goes_on_on_every_rank(tmp_path):
+    def as_a_new_process():
+        np.random.set_bit_generator(np.random.MT19937())
+        seeds._TORCH_SEED_AT_IMPORT = torch.seed()
+
+    options = {"use_seedable_sampler": True}
+    wanted = on_ranks(2, shuffle_twice, tmp_path, False, as_a_new_process, options)
+    resumed = on_ranks(2, warnings_in, shuffle_twice, tmp_path, True, as_a_new_process, options)
+    assert resumed == [(each, []) for each in wanted]
+
+
 # What the script changes
 
 

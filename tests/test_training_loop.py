@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 from accelerate.utils import set_seed
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 from tqdm import tqdm
 
 from .data import Augmented, Numbers, StatefulIteratorStream, reads
@@ -417,3 +417,46 @@ def test_the_line_of_a_resume_gives_the_true_place_once(tmp_path):
 
     alone(run, False)
     assert alone(run, True) == ["Resuming at epoch 1, step 4: the loader seeks straight there."]
+
+
+class Rotating:
+    """Its order depends on an epoch that it keeps under a name of its own, and on a setting."""
+
+    _epoch = stride = 1
+
+    def set_epoch(self, epoch):
+        self._epoch = epoch
+
+    def __len__(self):
+        return BATCHES
+
+    def __iter__(self):
+        return ((self._epoch + self.stride * index) % BATCHES for index in range(BATCHES))
+
+
+def test_telling_the_sampler_its_epoch_is_not_telling_it_where_to_start(tmp_path):
+    def script(job):
+        sampler = Rotating()
+        loader = job.accelerator.prepare(DataLoader(range(BATCHES), batch_sampler=BatchSampler(sampler, 1, False)))
+        job.load()
+        for epoch in range(job.step // BATCHES, 4):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                job.train(batch)
+
+    check(script, tmp_path, save_at=25)
+
+
+def test_what_the_script_sets_after_the_load_outlasts_a_peek(tmp_path):
+    def script(job):
+        sampler = Rotating()
+        loader = job.accelerator.prepare(DataLoader(range(BATCHES), sampler=sampler))
+        job.load()
+        for epoch in range(job.step // BATCHES, 3):
+            sampler.stride = epoch + 2
+            if job.resumed and epoch == 1:
+                next(iter(loader))
+            for batch in loader:
+                job.train(batch)
+
+    check(script, tmp_path, save_at=BATCHES)

@@ -142,6 +142,7 @@ class LoaderCore:
     def finish_load(self) -> None:
         """Give the source the carry-over of the latest load, if it has yet to get that."""
         if self._to_inherit is not None:
+            self.source.forget_the_script()
             self._to_inherit.inherit()
             self._to_inherit = None
 

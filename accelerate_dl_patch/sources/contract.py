@@ -135,6 +135,10 @@ class Source(Protocol):
     def carry_over(self) -> CarryOver:
         """What the next pass inherits from the earlier ones."""
 
+    def forget_the_script(self) -> None:
+        """At a load: what the script had set in its objects during earlier passes no longer wins over a checkpoint."""
+        return
+
     def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
         """Take over an earlier run's carry-over. The script has `registered` some objects to restore themselves."""
 

@@ -141,12 +141,14 @@ class ChangedAttributes:
     @property
     def set_by_script(self) -> set[Slot]:
         """What the script has set outside of a pass, and may have told a sampler or a stream where to start by."""
+        self._notice_the_script()
         return set(filter(self._may_steer, self._set_between_passes))
 
     def _may_steer(self, slot: Slot) -> bool:
         value = self._baseline.value_of(slot)
         is_feedback = slot in self._set_in_saved_run and isinstance(value, MUTABLE)  # such as each sample's loss
-        return self._changes.is_state(slot) and not is_feedback and not is_generator(value)
+        is_epoch = slot[1].endswith(EPOCH) and hasattr(self.owners[slot[0]], "set_epoch")
+        return self._changes.is_state(slot) and not (is_feedback or is_epoch or is_generator(value))
 
     # Saving
 

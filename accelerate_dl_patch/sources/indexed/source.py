@@ -253,10 +253,12 @@ class IndexedSource(Source):
         seeding = workers.seeding if workers.carry_on else None
         return IndexedCarryOver(samplers, seeding, self._lasting_snapshots(), self._dataset_state.if_changed())
 
+    def forget_the_script(self) -> None:
+        self._samplers.forget_the_script()
+
     def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
         carry_over = resume.position.carry_over
         assert isinstance(carry_over, IndexedCarryOver)
-        self._samplers.forget_the_script()
         self._samplers.restore(_attributes_for(resume, carry_over.samplers), leave=registered)
         self._loading.workers.inherit(carry_over.seeding if resume.exact else None)
         self._loading.snapshots = carry_over.workers if resume.exact else ()
@@ -275,7 +277,7 @@ def _shuffles(samplers: Samplers) -> bool:
 
 
 def _holds_iterators(sampler: Any, dataset: Any) -> bool:
-    parts = parts_of(sampler, dataset).values()
+    parts = parts_of(sampler, skip=lambda value: value is dataset).values()
     return any(is_one_shot(value) for part in parts for value in getattr(part, "__dict__", {}).values())
 
 

@@ -120,7 +120,6 @@ class StreamCopy:
 
     def take_over(self, inherited: WorkerSnapshot, registered: bool) -> Snapshot:
         """At a load: restore what needs no reading, so that what the script sets next is kept. Returns the rest."""
-        self.attributes.forget_the_script()
         if inherited.attributes is not None and not registered:
             self.attributes.restore(inherited.attributes)
         if self.effects is not None:

@@ -254,6 +254,9 @@ class StreamSource(Source):
             return f"the epoch began with other ranks or workers, and the stream cannot be copied for them ({error})"
         return None
 
+    def forget_the_script(self) -> None:
+        self._attributes.forget_the_script()
+
     def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
         carry_over = resume.position.carry_over
         assert isinstance(carry_over, StreamCarryOver)
