@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 from accelerate.utils import set_seed
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from tqdm import tqdm
 
 from .data import Augmented, Numbers, StatefulIteratorStream, reads
@@ -460,3 +460,22 @@ def test_what_the_script_sets_after_the_load_outlasts_a_peek(tmp_path):
                 job.train(batch)
 
     check(script, tmp_path, save_at=BATCHES)
+
+
+class RotatingStream(Rotating, IterableDataset):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream", "stream in a worker"])
+def test_what_the_saved_run_had_set_for_its_epoch_too_is_no_place_to_start(kind, tmp_path):
+    def script(job):
+        order = Rotating() if kind == "sampler" else RotatingStream()
+        data = {"dataset": range(BATCHES), "sampler": order} if kind == "sampler" else {"dataset": order}
+        loader = job.accelerator.prepare(DataLoader(**data, num_workers=int("worker" in kind)))
+        job.load()
+        for epoch in range(job.step // BATCHES, 3):
+            order.stride = epoch + 2
+            for batch in loader:
+                job.train(batch)
+
+    check(script, tmp_path)

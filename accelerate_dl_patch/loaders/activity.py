@@ -28,10 +28,8 @@ class Training(NamedTuple):
 class Activity:
     open: dict[Pass, Callable[[Pass, Training], None]] = field(default_factory=dict)  # with whom to tell of training
     has_trained: bool = False
-    last_epoch: tuple[int, int] = (
-        0,
-        0,
-    )  # of the latest pass to end: its loader's number, and its steps if it was whole
+    # Of the latest pass to end: its loader's number, and its steps if it was whole.
+    last_epoch: tuple[int, int] = (0, 0)
 
 
 activity = Activity()

@@ -149,9 +149,12 @@ class Loaded:
             return self._at(0)
         return replace(self._at(goal), stand_ins=stand_ins._replace(end=position.loop.cap))
 
+    def is_steered_by_script(self) -> bool:
+        return self.position.is_mid_epoch and self.source.is_steered_by_script(self.position.in_epoch)
+
     def _needs_the_top(self) -> bool:
         """Whether the script has told the sampler or the stream where to start, or keeps the pass to repeat it."""
-        own = self.source.is_steered_by_script() or sites.is_cached_by_cycle()
+        own = self.is_steered_by_script() or sites.is_cached_by_cycle()
         rendezvous = script_rendezvous()
         if rendezvous is None:
             return own

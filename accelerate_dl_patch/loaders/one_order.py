@@ -17,7 +17,7 @@ from ..sources import epochs
 from ..sources.contract import Relay
 from ..sources.indexed.dealer import Samplers
 from ..sources.stream.datasets import streams, tables
-from ..state import rng
+from ..state import rng, seeds
 from .evidence import Survey
 from .probe import Reading, probe
 
@@ -51,7 +51,10 @@ def share_sampler_seed(prepared: Any, data_seed: int | None, had_generator: bool
     seedable: Any = getattr(data_loader, "SeedableRandomSampler", None)
     for sampler in epochs.samplers_of(prepared.base_dataloader):
         if type(sampler) is seedable and data_seed is None:
-            sampler.initial_seed = _of_rank_zero("seed", sampler.initial_seed)
+            own = sampler.initial_seed
+            sampler.initial_seed, is_drawn = _of_rank_zero("seed", (own, seeds.is_drawn(own)))
+            if is_drawn:
+                seeds.note_drawn(sampler.initial_seed)
     generator = prepared.synchronized_generator
     if generator is not None and not had_generator and "generator" not in (prepared.rng_types or ()):
         rng.set_generator(generator, _of_rank_zero("generator", rng.generator_bytes(generator)))

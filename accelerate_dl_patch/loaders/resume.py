@@ -131,6 +131,8 @@ class Resumer:
         self._progress.begin(new)
         if not new.plan.is_prelude:  # Its `backward` would be for statistics.
             activity.open[new] = self._on_training
+        if new.plan.is_loop and self.loaded is not None and self.loaded.is_steered_by_script():
+            self.check = None  # Its first step may be any.
         if self.check is not None:
             self.check.on_opening()
 

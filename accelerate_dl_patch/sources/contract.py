@@ -158,8 +158,8 @@ class Source(Protocol):
         """The state of the generators that the dataset and the collator keep."""
         return None
 
-    def is_steered_by_script(self) -> bool:
-        """Whether the script has told the sampler or the stream something since the load, such as where to start."""
+    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+        """Whether the script has told the sampler or the stream something new, such as where to start."""
         return False
 
     def load_own_state(self, state: Any) -> bool:

@@ -22,7 +22,7 @@ from .declared import Declared, declares_state
 from .generator_kinds import is_generator
 from .generators import EMPTY, EPOCH, Generators
 from .snapshot import Snapshot
-from .values import FOR_EACH_PASS, MUTABLE, Limit
+from .values import FOR_EACH_PASS, MUTABLE, Limit, measure
 from .walk import Owners, Slot, is_stage, parts_of
 
 T = TypeVar("T")
@@ -143,6 +143,14 @@ class ChangedAttributes:
         """What the script has set outside of a pass, and may have told a sampler or a stream where to start by."""
         self._notice_the_script()
         return set(filter(self._may_steer, self._set_between_passes))
+
+    def are_set_unlike(self, start: Attributes | None) -> bool:
+        """Whether any of that differs from what the saved run's script had set as its epoch began."""
+        saved = {} if start is None else start.only(start.by_script).values
+        return any(
+            slot not in saved or measure(saved[slot]) != measure(self._baseline.value_of(slot))
+            for slot in self.set_by_script
+        )
 
     def _may_steer(self, slot: Slot) -> bool:
         value = self._baseline.value_of(slot)

@@ -30,6 +30,11 @@ def noting_drawn(samplers: Iterable[Any]) -> Iterator[None]:
     _drawn_by_accelerate.update(each.generator.initial_seed() for each in without if each.generator is not None)
 
 
+def note_drawn(seed: int) -> None:
+    """One that another rank has drawn."""
+    _drawn_by_accelerate.add(seed)
+
+
 def is_drawn(value: Any) -> bool:
     """Whether this is a seed from Accelerate, or torch's own in a program that has not seeded itself."""
     if type(value) is not int:

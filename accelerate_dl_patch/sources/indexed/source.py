@@ -15,6 +15,7 @@ from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import DataLoader
 
 from ...checkpoint.layout import BY_THE_DATA, INDEXED, Layout
+from ...checkpoint.position import InEpoch
 from ...checkpoint.resume import REMEDY, Resume
 from ...checkpoint.states import IndexedCarryOver, IndexedCursor, IndexedStart, Snapshots, WorkerSnapshot
 from ...checkpoint.stored import thaw
@@ -109,8 +110,9 @@ class IndexedSource(Source):
     def own_draws(self) -> Any:
         return self._effects.capture(own_rng=False).generators
 
-    def is_steered_by_script(self) -> bool:
-        return bool(self._samplers.set_by_script)
+    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+        start = saved and saved.start
+        return self._samplers.are_set_unlike(start.samplers if isinstance(start, IndexedStart) else None)
 
     # Beginning a pass
 

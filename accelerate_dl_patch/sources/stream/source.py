@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from ...checkpoint.handover import cursor_of, workers_at_start
 from ...checkpoint.layout import Layout
+from ...checkpoint.position import InEpoch
 from ...checkpoint.resume import Resume
 from ...checkpoint.states import Snapshots, StreamCarryOver, StreamCursor, StreamStart, WorkerSnapshot, WorkerState
 from ...checkpoint.stored import thaw
@@ -72,8 +73,11 @@ class StreamSource(Source):
     def own_draws(self) -> Any:
         return self._effects.capture(own_rng=False).generators, self._attributes.generators.capture()
 
-    def is_steered_by_script(self) -> bool:
-        return bool(self._attributes.set_by_script)
+    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+        cursor = saved and saved.cursor
+        start = cursor.workers[0].start if isinstance(cursor, StreamCursor) and cursor.workers else None
+        is_known = start is not None and start.is_whole
+        return self._attributes.are_set_unlike(thaw(start, WorkerSnapshot).attributes if start and is_known else None)
 
     def seeking_note(self) -> str | None:
         return self._kind.seeking_note(self._dataset)
