@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import torch
 from torch.utils.data import DataLoader
 
 from accelerate_dl_patch import already_sharded
 
 from . import conftest, library_data  # noqa: F401
 from .data import SelfShufflingStream, StatefulStream, noisy_collate
-from .harness import Script, alone, on_ranks, rank
+from .harness import Script, alone, make_accelerator, on_ranks, rank
 from .loaders import ALL
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -58,6 +59,22 @@ def run_trainer(folder, resume=None):
     return train(folder, shuffled, resume, max_steps=14, save_steps=9, gradient_accumulation_steps=3)
 
 
+def run_without_skipping(folder, resumed):
+    """The checkpoint knows this loop by its words, so leave them as they are."""
+    accelerator = make_accelerator()
+    loader = accelerator.prepare(DataLoader(range(12), 2))
+    if resumed:
+        accelerator.load_state(str(folder))
+    seen = []
+    for step, batch in enumerate(loader, 1):
+        accelerator.backward(torch.ones((), requires_grad=True))
+        seen.append(batch.tolist())
+        if step == 2 and not resumed:
+            accelerator.save_state(str(folder))
+            seen = []
+    return seen
+
+
 def as_json(value):
     return json.loads(json.dumps(value))
 
@@ -68,6 +85,8 @@ def write(name, folder):
             rest = alone(run_trainer, Path(output))["seen"][-30:]
             Path(output, "checkpoint-9").rename(folder)
         (folder / "training_args.bin").unlink()
+    elif name == "no-skip":
+        rest = alone(run_without_skipping, folder, False)
     else:
         with tempfile.TemporaryDirectory() as root:
             if name in LIBRARIES:

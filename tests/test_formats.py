@@ -6,7 +6,7 @@ import pytest
 
 from accelerate_dl_patch.checkpoint.stored import FORMAT
 
-from .format_cases import CUT, FIXTURES, SCRIPTS, as_json, run_trainer
+from .format_cases import CUT, FIXTURES, SCRIPTS, as_json, run_trainer, run_without_skipping
 from .harness import alone, on_ranks
 
 
@@ -33,3 +33,9 @@ def test_it_resumes_to_what_the_saving_release_went_on_to(folder):
 def test_trainer_resumes_to_what_the_saving_release_went_on_to(folder, tmp_path):
     pytest.importorskip("transformers.trainer")
     assert alone(run_trainer, tmp_path, folder)["seen"] == rest_of(folder)
+
+
+@pytest.mark.matrix
+@fixtures("no-skip")
+def test_the_training_loop_is_recognised_under_any_version_of_python(folder):
+    assert alone(run_without_skipping, folder, True) == rest_of(folder) == [[4, 5], [6, 7], [8, 9], [10, 11]]

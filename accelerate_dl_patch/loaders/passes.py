@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..batches import fingerprint
 from ..checkpoint.position import InEpoch, Position
 from ..checkpoint.resume import Resume
-from ..messages import inform, inform_of_resume, warn_unless_explained
+from ..messages import explain, inform, inform_of_resume, warn_unless_explained
 from ..ranks.feed import Feed, Step
 from ..sources.contract import Opening, Reader, Source
 from ..sources.epochs import Reach
@@ -114,7 +114,17 @@ class Pass:
             self._catch_up(precisely=plan.seek and not plan.advance)
         if (plan.first_step or plan.seek) and ahead.error is None:
             self._announce()
+        if plan.position is not None and not plan.position.trains:  # Else this may be a mere peek.
+            self.warn_of_lost_order()
         self.feed.ready()
+
+    def warn_of_lost_order(self) -> None:
+        if self.reader is not None and self.reader.has_lost_the_order:
+            explain(
+                "This epoch began with other ranks, workers or batch sizes, so reading it from its top does not lead "
+                "to the checkpoint's position, and samples are lost or repeated. Give skip_first_batches the "
+                "checkpoint's step."
+            )
 
     def _open(self, common_seed: Callable[[int], int] | None) -> Reader | None:
         opening = Opening(

@@ -165,6 +165,8 @@ class Resumer:
             return  # It is left over from a peek at the loader that is trained on.
         for check in _checks() if current.trained_step is None else ():
             check.on_new_loop()
+        if current.trained_step is None:
+            current.warn_of_lost_order()
         if is_fresh and self.check is not None:
             self.check.on_training(current)
         self._progress.note_training(current, training)

@@ -95,6 +95,7 @@ class Reader(Protocol):
     items: Generator[Item, None, None]  # Closing it lets go of the workers. `complete` goes on working.
     replays: bool = False  # whether reaching that place reads the data from the top
     shared_order: Any = None  # something that is equal on all ranks, unless they lose samples between them
+    has_lost_the_order: bool = False  # whether this is the top of an epoch that began with other ranks or workers
 
     @property
     def start(self) -> Start:

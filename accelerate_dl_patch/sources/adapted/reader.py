@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...checkpoint.states import AdaptedCursor, AdaptedHistory, AdaptedPlace
 from ...errors import CheckpointError
-from ...messages import explain, replaying, warn_once
+from ...messages import replaying, warn_once
 from ...state import rng
 from ...state.snapshot import Snapshot
 from ..contract import REPLAY_ADVICE, Item, Opening, Reader
@@ -55,7 +55,7 @@ class AdaptedReader(Reader):
         saved: AdaptedCursor | None = opening.cursor
         was_redealt = saved is not None and saved.is_redealt
         self._is_redealt = was_redealt and opening.seek
-        self._has_other_order = was_redealt and not opening.seek
+        self.has_lost_the_order = was_redealt and not opening.seek
         remainder = saved.remainder if saved is not None and opening.seek else None
         self.cursor = _Cursor(goal, lambda: remainder)
         is_mere_count = adapter.may_replay or (opening.resume is not None and opening.resume.position.lacks_samples)
@@ -145,9 +145,3 @@ class AdaptedReader(Reader):
 
     def caught_up(self, precisely: bool) -> None:
         self._history.caught_up()
-        if self._has_other_order:
-            explain(
-                "This epoch began with other ranks, workers or batch sizes, so reading it from its top does not lead "
-                "to the checkpoint's position, and samples are lost or repeated. Give skip_first_batches the "
-                "checkpoint's step, or call accelerate_dl_patch.apply(stateful=True)."
-            )

@@ -19,7 +19,7 @@ from ...checkpoint.position import InEpoch
 from ...checkpoint.resume import Resume
 from ...checkpoint.states import Snapshots, StreamCarryOver, StreamCursor, StreamStart, WorkerSnapshot, WorkerState
 from ...checkpoint.stored import thaw
-from ...messages import explain, warn_once
+from ...messages import warn_once
 from ...process import process_count, process_rank
 from ...state import rng
 from ...state.attributes import ChangedAttributes
@@ -106,11 +106,8 @@ class StreamSource(Source):
         self._workers.begin_pass(opening.has_own_workers)
         self._inherited |= self._workers.are_busy  # New ones begin as those began their pass.
         cursor: StreamCursor | None = opening.cursor
-        if cursor is not None and cursor.lanes is not None and not opening.seek:
-            explain(
-                "This epoch began on other ranks, so it cannot be read again from its top in the same order, and "
-                "samples are lost or repeated. Resume it with skip_first_batches, or with stateful=True."
-            )
+        has_lost_the_order = cursor is not None and cursor.lanes is not None and not opening.seek
+        if has_lost_the_order:
             opening = replace(opening, resume=None)
         start, saved = self._start_anew(opening) if opening.resume is None else self._start_again(opening)
         if self._shape.stride is not None and not hasattr(self._dataset, "set_epoch"):
@@ -125,6 +122,7 @@ class StreamSource(Source):
         goals = [Goal(opening.epoch, setup, state, restore, old_share, opening.reach) for state in saved.workers]
         log = rng.RngLog(LOGGED_READS + batching.anchor_every + opening.read_ahead, saved.rng_log)
         reader = StreamReader(start, goals, saved, batching.share.total, log)
+        reader.has_lost_the_order = has_lost_the_order
         self._choose_who_reads(reader, opening, saved, batching, setup)
         if self._shape.needs_one_order:
             reader.shared_order = self._kind.order(self._shape.whole)
