@@ -429,7 +429,7 @@ def test_loaders_that_the_script_has_let_go_of_are_not_saved(tmp_path):
         return [loader is each for loader, each in zip(kept, accelerator._dataloaders, strict=False)]
 
     assert alone(run, False) == [True] * 6
-    assert [len(list((tmp_path / step).glob("dl_position*"))) for step in ("2", "30")] == [8, 8]
+    assert [len(list((tmp_path / step).glob("dl_position*"))) for step in ("2", "30")] == [7, 7]
     assert alone(run, True) == ([1, 0, 0, 0, 0, 0], 30)
 
 
@@ -444,14 +444,15 @@ def test_the_loader_that_was_trained_on_last_is_saved_although_the_script_has_le
         accelerator = make_accelerator(stateful=True)
         if resume:
             accelerator.load_state(tmp_path)
-            return [batch.item() for batch in accelerator.prepare(DataLoader(range(900, 909)))]
+            loader = accelerator.prepare(DataLoader(range(900, 909)))
+            return loader.state_dict()["step"], [batch.item() for batch in accelerator.skip_first_batches(loader, 3)]
         for number in range(10):
             round_of(accelerator, number)
         accelerator.save_state(tmp_path)
         return [path.name for path in tmp_path.glob("dl_position*")]
 
     assert alone(run, False) == ["dl_position_18_rank0.bin"]
-    assert alone(run, True) == list(range(903, 909))
+    assert alone(run, True) == (3, list(range(903, 909)))
 
 
 @loads_without_a_random_state

@@ -234,7 +234,11 @@ def three_loaders(names, folder, load_after=None):
         for _ in islice(batches, 3):
             accelerator.backward(torch.ones(1, requires_grad=True).sum())
         accelerator.save_state(folder)
-    return [str(batch) for batch in batches], torch.rand(()).item()
+    seen = []
+    for batch in batches:
+        accelerator.backward(torch.ones(1, requires_grad=True).sum())
+        seen.append(str(batch))
+    return seen, torch.rand(()).item()
 
 
 @pytest.mark.parametrize(
@@ -281,7 +285,7 @@ def on_more_data(folder, cut, style, **options):
     ("cut", "style", "options", "wanted", "said"),
     [
         ((1, 4), "stateful", {}, (2, 6), []),
-        (CUT, "skip", {}, (0, 4), ["are skipped, as on stock"]),
+        (CUT, "skip", {}, (0, 4), ["gets another order, as on stock"]),
         (CUT, "stateful", {"on_mismatch": "restart"}, (1, 6), ["epoch 1 starts again"]),
     ],
     ids=["between epochs", "a bookmark", "restart"],

@@ -47,6 +47,8 @@ def test_without_workers(world, options):
     loaders = dict(SOUND)
     if options.get("dispatch_batches") is False:
         del loaders["datapipe"]  # Stock shuffles it differently on each rank.
+    if options.get("even_batches") is False:
+        del loaders["lazy"]  # After unequal steps the ranks' generators differ, and on stock so do their orders.
     same_as_stock(loaders, world, options)
 
 

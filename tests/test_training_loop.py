@@ -161,16 +161,18 @@ def test_a_count_that_is_too_high_is_put_right_under_continue_too(tmp_path):
 
 
 @pytest.mark.parametrize("save_at", [4, 6, 11, 14], ids=["count", "epoch's end", "epoch, no count", "epoch and count"])
-def test_a_place_from_steps_times_accumulation_is_put_right(save_at, tmp_path):
+@pytest.mark.parametrize("names_epochs", [False, True])
+def test_a_place_from_steps_times_accumulation_is_put_right(names_epochs, save_at, tmp_path):
     def script(job):
         loader = job.loader()
         job.load()
         first, count = divmod(job.step * 4, BATCHES)
-        for epoch in range(first, EPOCHS + 1):
-            loader.set_epoch(epoch)
-            for batch in job.accelerator.skip_first_batches(loader, count) if count and epoch == first else loader:
-                if job.step < 17:
-                    job.train(batch)
+        for epoch in range(first, EPOCHS):
+            if names_epochs:
+                loader.set_epoch(epoch)
+            is_first = job.resumed and epoch == first and (count or not names_epochs)
+            for batch in job.accelerator.skip_first_batches(loader, count) if is_first else loader:
+                job.train(batch)
 
     check(script, tmp_path, save_at=save_at, accumulation=4, stream=True)
 
@@ -479,3 +481,20 @@ def test_what_the_saved_run_had_set_for_its_epoch_too_is_no_place_to_start(kind,
                 job.train(batch)
 
     check(script, tmp_path)
+
+
+def test_a_stateful_loader_for_each_epoch_goes_on_after_a_break_and_a_save(tmp_path):
+    def run(resumed):
+        job = Job(tmp_path, resumed, save_at=None, stateful=True)
+        for _ in range(1):
+            loader = job.loader()
+            if resumed:
+                job.accelerator.load_state(tmp_path)
+            for step, batch in enumerate(loader, 1):
+                job.train(batch)
+                if step == 4 and not resumed:
+                    break
+            job.accelerator.save_state(tmp_path)
+        return [ids for (ids, _), _ in job.seen]
+
+    assert sorted(alone(run, False) + alone(run, True)) == [[number] for number in range(BATCHES)]

@@ -65,6 +65,8 @@ for epoch in range(first_epoch, 3):
     batches = loader
     if skip and "continues" not in habits:
         batches = accelerator.skip_first_batches(loader, skip)
+    if "asks-for-the-top" in habits:
+        batches = accelerator.skip_first_batches(loader, 0)
     for step, batch in enumerate(batches):
         if "continues" in habits and step < skip:
             continue
@@ -84,6 +86,8 @@ for epoch in range(first_epoch, 3):
         list(validation)
     if "ends-early" in habits and args.resume:
         break
+if "cleans-up" in habits:
+    shutil.rmtree("out/step-4")
 """
 
 TRAINER = """
@@ -148,7 +152,8 @@ def check(folder, monkeypatch, capsys):
         ("--ranks 2", ""),
         ("--ranks 2", "main-saves continues"),
         ("--trust-checkpoint", "miscounts"),
-        ("--stateful", "restarts"),
+        ("", "restarts"),
+        ("--stateful", "continues"),
     ],
 )
 def test_a_script_that_resumes_rightly_passes_in_silence(options, habits, check, folder):
@@ -161,11 +166,10 @@ def test_a_script_that_resumes_rightly_passes_in_silence(options, habits, check,
 @pytest.mark.parametrize(
     ("options", "habits", "step", "found", "cause"),
     [
-        ("", "restarts", 5, "batch 1 of epoch 0", "trained on again"),
+        ("", "asks-for-the-top", 5, "batch 1 of epoch 0", "trained on again"),
         ("", "miscounts", 5, "batch 6 of epoch 0", "samples are lost"),
         ("", "unseeded", 5, "batch 5 of epoch 0", "same samples with other random transforms"),
         ("", "ends-early", 7, "nothing", "ended early"),
-        ("--stateful", "continues", 5, "batch 1 of epoch 1", "leave out --stateful"),
     ],
 )
 def test_a_wrong_resume_gets_its_first_step_and_its_cause(options, habits, step, found, cause, check):
@@ -238,7 +242,9 @@ def command(*arguments):
 
 
 def test_from_a_shell(folder):
-    with command("--timeout", "100", "--resume-args", "--resume out/step-4", "loop.py", "--habits", "restarts") as run:
+    with command(
+        "--timeout", "100", "--resume-args", "--resume out/step-4", "loop.py", "--habits", "asks-for-the-top"
+    ) as run:
         text = run.stdout.read()
     assert run.returncode == 1
     assert "first at step 5 on rank 0" in text
@@ -271,3 +277,8 @@ def test_a_command_that_is_killed_leaves_no_rank_behind(folder, monkeypatch):
     finally:
         run.kill()
     wait_for(lambda: has_ended(rank))
+
+
+def test_a_comparison_that_is_cut_short_says_so(check):
+    _, report = check("loop.py", "--habits", "ends-early cleans-up")
+    assert "took only 2 of 4 steps. It was stopped because it was about to delete" in report["notes"][0]

@@ -68,6 +68,11 @@ class Position:
         """Whether the script saved from inside its loop over the loader, rather than after leaving it."""
         return self.in_epoch is not None and not self.in_epoch.closed
 
+    @property
+    def is_left_behind(self) -> bool:
+        """Whether the script had broken off a loader that it prepares anew each time, perhaps for the next round."""
+        return self.loop.is_rebuilt and self.is_mid_epoch and not self.was_inside_loop
+
     def without_place(self) -> "Position":
         """Only the epoch and the step, which a loader has to reach by reading."""
         return replace(self, in_epoch=None)

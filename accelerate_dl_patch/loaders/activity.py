@@ -24,12 +24,19 @@ class Training(NamedTuple):
     is_innermost: bool  # False for a pass with a newer one beside it, such as an iterator left over from a peek
 
 
+class Ended(NamedTuple):
+    """A pass. Its times are the turns of `progress.py`."""
+
+    made_at: int = 0  # of its loader
+    closed_at: int = 0
+    whole_steps: int = 0  # none if it was broken off
+
+
 @dataclass
 class Activity:
     open: dict[Pass, Callable[[Pass, Training], None]] = field(default_factory=dict)  # with whom to tell of training
     has_trained: bool = False
-    # Of the latest pass to end: its loader's number, and its steps if it was whole.
-    last_epoch: tuple[int, int] = (0, 0)
+    last_pass: Ended = Ended()  # the latest one to end
 
 
 activity = Activity()

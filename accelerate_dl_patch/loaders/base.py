@@ -99,6 +99,8 @@ class Loader(Facade):
                 self._close_pass(current)
             if plan is not None:
                 resumer.turn_back()
+            else:
+                plan = resumer.plan_to_catch_up(current)
 
     def _steps(self, current: Pass) -> Iterator[Any]:
         core = self.patch_core
@@ -185,7 +187,6 @@ class Loader(Facade):
 
     def set_epoch(self, epoch: int) -> None:
         core = self.patch_core
-        epoch -= core.resumer.epoch_shift
         core.progress.set_epoch(epoch, core.source.continues_after_break)
         core.resumer.set_epoch(epoch)
         core.source.set_epoch(epoch, Reach.ALL)

@@ -40,13 +40,15 @@ class Loaded:
         self._untrained = position.untrained if position.is_mid_epoch and self._scale == 1 else 0
         self._is_steered = False
         self.is_stateful = resume.continues
-        self.is_for_skips_only = position.capped  # A plain loop begins the next epoch.
+        # If so, a plain loop begins the next epoch.
+        self.is_for_skips_only = position.capped or (position.is_left_behind and not resume.continues)
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
         self.window = position.window
         # The first loader of an epoch does not go on counting from that of the epoch before.
         self._first_epoch = 0 if position.loop.is_rebuilt and position.finished else position.next_epoch
         self.epoch = self._first_epoch  # that the script is about to begin
-        self.epoch_shift = 0
+        self.is_epoch_named = False  # whether the script has said that
+        self.epochs_behind = 0  # by how many the script's own count is further on
         self._has_skipped_an_epoch = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,11 +88,18 @@ class Loaded:
     def note_claim(self, asked: int | None, is_loop: bool) -> None:
         """A script that has miscounted its step may have miscounted its epoch with it."""
         position = self.position
-        is_claim = asked is not None or (is_loop and self.epoch > position.next_epoch)
-        is_saved_epoch = self.epoch in (position.epoch, position.next_epoch)
-        if is_claim and not is_saved_epoch and Claim(self.epoch, asked or 0) in self._claims:
-            self.epoch_shift = max(self.epoch - position.next_epoch, 0)
-            self.epoch = position.next_epoch
+        if self.is_epoch_named:
+            is_claim = asked is not None or (is_loop and self.epoch > position.next_epoch)
+            is_saved_epoch = self.epoch in (position.epoch, position.next_epoch)
+            if is_claim and not is_saved_epoch and Claim(self.epoch, asked or 0) in self._claims:
+                self.epochs_behind = max(self.epoch - position.next_epoch, 0)
+                self.epoch = position.next_epoch
+        elif asked is not None and not self._is_right(asked):
+            believed = min((claim.epoch for claim in self._claims if claim.skipped == asked), default=0)
+            self.epochs_behind = max(believed - position.next_epoch, 0)
+
+    def _is_right(self, asked: int) -> bool:
+        return asked in self.counts or self.step - self._untrained <= asked <= self.step
 
     def note_skipped_epoch(self) -> None:
         """The training loop has gone through one by `continue`."""
@@ -164,8 +173,7 @@ class Loaded:
 
     def _skip(self, asked: int) -> Plan:
         goal = self.step - self._untrained
-        is_right = asked in self.counts or goal <= asked <= self.step
-        if is_right or not self._means_the_position(asked):
+        if self._is_right(asked) or not self._means_the_position(asked):
             return self._at(asked)
         # It may be right after all, for a script that drops the rest by itself.
         return replace(self._at(goal), stand_ins=self._stand_ins(goal, fills_window=False, skipped=asked))

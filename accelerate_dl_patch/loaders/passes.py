@@ -50,6 +50,7 @@ class Plan:
     is_loop: bool = False  # whether this is known to be the loop that the saved run trained in
     is_prelude: bool = False  # whether it is known to be one that the saved run made before its epochs
     stand_ins: StandIns | None = None
+    epochs_behind: int = 0  # the epochs that the same loop of the script has to cover after this one
     has_own_workers: bool = False  # as the new loader has that stock's `skip_first_batches` returns
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import Any
 from ..checkpoint.loop import Totals
 from ..checkpoint.position import Position
 from ..messages import warn_once
-from .activity import Training, activity
+from .activity import Ended, Training, activity
 from .habits import Habits
 from .passes import Pass
 
@@ -65,8 +65,8 @@ class Progress:
 
     def begin(self, new: Pass) -> None:
         new.is_nested = any(each.handed_out and each not in self.open for each in activity.open)
-        made_at, steps = activity.last_epoch
-        new.follows_steps = steps if made_at < self._made_at else 0
+        last = activity.last_pass
+        new.follows_steps = last.whole_steps if last.made_at < self._made_at < last.closed_at else 0
         self.habits.note_opening(new.opener, is_nested=any(each.trained_step is not None for each in activity.open))
         self.open.append(new)
 
@@ -88,7 +88,7 @@ class Progress:
     def close(self, left: Pass) -> None:
         self.open.remove(left)
         self.closed_at = next(_turns)
-        activity.last_epoch = (self._made_at, left.step if left.finished else 0)
+        activity.last_pass = Ended(self._made_at, self.closed_at, left.step if left.finished else 0)
         if left is self.trained:
             self.habits.note_close(left)
         if left.exhausted and left.finished:  # as on stock, whatever has happened to the number since
@@ -149,11 +149,9 @@ class Progress:
         if of is None:
             return position
         waiting = max(position.step - (of.trained_step or of.plan.first_step), 0)
-        # The next loader that is prepared in this one's place may well be that of the next round.
-        is_left_behind = loop.is_rebuilt and not position.was_inside_loop
         return replace(
             position,
             untrained=min(waiting + loop.lead, habits.window, position.step),
-            capped=position.is_mid_epoch and (position.step - waiting == loop.cap or is_left_behind),
+            capped=position.is_mid_epoch and position.step - waiting == loop.cap,
             nested_epochs=of.nested_epochs,
         )

@@ -20,7 +20,7 @@ from typing import Any
 from weakref import WeakSet
 
 from ..checkpoint.resume import Outcome
-from ..messages import explain, warn_once
+from ..messages import explain, inform, warn_once
 from .activity import Training, activity
 from .detours import Rewind, detour
 from .loaded import Loaded
@@ -37,15 +37,13 @@ class Resumer:
         self.loaded: Loaded | None = None  # while it is armed
         self.check: ResumeCheck | None = None
         self._set_aside: str | None = None  # why a loaded position is not used
-        self.epoch_shift = 0  # by how much the script's numbers have been ahead of the run's since the resume
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Resumer, (self._progress,), {"loaded": self.loaded, "epoch_shift": self.epoch_shift}
+        return Resumer, (self._progress,), {"loaded": self.loaded}
 
     def arm(self, loaded: Loaded) -> None:
         resume = loaded.resume
         self.loaded = self.check = self._set_aside = None
-        self.epoch_shift = 0
         if resume.outcome is Outcome.SET_ASIDE:
             self._set_aside = resume.reason
             return
@@ -68,6 +66,7 @@ class Resumer:
     def set_epoch(self, epoch: int) -> None:
         if self.loaded is not None:
             self.loaded.epoch = epoch
+            self.loaded.is_epoch_named = True
 
     # Opening a pass
 
@@ -99,7 +98,8 @@ class Resumer:
             progress.iteration = loaded.position.next_epoch
             self._disarm()
             return None
-        plan = replace(loaded.plan(asked, is_loop), is_loop=is_loop, follows_load=True)
+        plan = loaded.plan(asked, is_loop)
+        plan = replace(plan, is_loop=is_loop, follows_load=True, epochs_behind=loaded.epochs_behind)
         if plan.resume is None and loaded.epoch > loaded.position.next_epoch:
             self._disarm()
             return plan
@@ -145,6 +145,13 @@ class Resumer:
             return None
         plan = loaded.plan_after_skipping(current, handed_out)
         return plan and replace(plan, is_loop=True, follows_load=True)
+
+    def plan_to_catch_up(self, left: Pass) -> Plan | None:
+        """A script that believes itself in a later epoch will make too few loops, so this one has to go on into it."""
+        if not (left.plan.epochs_behind and left.exhausted and left.finished and self.loaded is None):
+            return None
+        inform(f"The script has counted too many epochs, so its loop goes on with epoch {self._progress.iteration}.")
+        return Plan(epochs_behind=left.plan.epochs_behind - 1)
 
     def turn_back(self) -> None:
         """Before a pass that may be the training loop."""
@@ -219,7 +226,6 @@ class Resumer:
         if loaded is None:
             return
         self.loaded = None
-        self.epoch_shift = loaded.epoch_shift
         position = loaded.position
         if position.trains:
             detour.end()

@@ -179,6 +179,8 @@ class Loading:
         is_for_next_epoch = position.loop.is_rebuilt and not position.is_mid_epoch
         if is_for_next_epoch:  # The saved run would have made this loader anew too.
             resume = replace(resume, position=replace(resume.position, carry_over=None))
+        if position.is_left_behind:  # A stateful loader of stock's would begin at its top too.
+            resume = replace(resume, continues=False)
         target.core.resume(resume, registered)
         return not is_for_next_epoch
 

@@ -62,6 +62,9 @@ def _run_twice(launcher: Launcher, program: Program, added: list[str], most_step
     verdict = compare(first, resumed, saved, loaded, steps)
     if verdict.steps_compared == 0:
         raise _CannotTellError(f"The resumed run took no step. {_why_it_ended(resumed)}", resumed)
+    if verdict.matches and verdict.steps_compared < steps:
+        note = f"The resumed run took only {verdict.steps_compared} of {steps} steps. {_why_it_ended(resumed)}"
+        return replace(verdict, notes=[note, *verdict.notes])
     return verdict
 
 
