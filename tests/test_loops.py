@@ -203,6 +203,7 @@ def heard_and_seen(script, folder, resumed):
 @example(Drawn(["own sampler"], (0, 1), in_steps={1: [(0, 1)]}))
 @example(Drawn(["stream"], (1, 4), in_steps={4: [(0, None)]}, sets_epoch=True))
 @example(Drawn(["own sampler"], (0, 0), "no skip", cap=3, stateful=True))
+@example(Drawn(["own sampler"], (1, 1), before_epochs=[(0, None)], cap=1, stateful=True))
 def test_a_script_equals_stock_and_resumes_exactly(script):
     assert alone(script.run) == alone(script.run, patched=False)
     with tempfile.TemporaryDirectory() as folder:

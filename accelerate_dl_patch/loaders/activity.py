@@ -36,7 +36,7 @@ class Ended(NamedTuple):
 class Activity:
     open: dict[Pass, Callable[[Pass, Training], None]] = field(default_factory=dict)  # with whom to tell of training
     has_trained: bool = False
-    last_pass: Ended = Ended()  # the latest one to end
+    last_pass: Ended = field(default_factory=Ended)  # the latest one to end
 
 
 activity = Activity()

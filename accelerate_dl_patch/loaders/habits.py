@@ -61,8 +61,10 @@ class Habits:
         if _script.has_updated:
             _script.openers = {}
             _script.has_updated = False
-        if not is_nested and len(_script.openers) < _MOST_SITES:
+        if not is_nested:
             _script.openers[opener] = id(self)
+        if len(_script.openers) > _MOST_SITES:
+            del _script.openers[next(iter(_script.openers))]
 
     def note_training(self, current: Pass, training: Training) -> None:
         """Before `current` has noted it."""

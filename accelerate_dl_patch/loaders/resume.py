@@ -124,7 +124,8 @@ class Resumer:
         self.loaded = loaded
         self._progress.iteration = loaded.epoch
         self._progress.latest = None
-        if not loaded.position.is_mid_epoch:  # Otherwise the source goes back by itself as it opens.
+        # A source that opens in mid-epoch goes back by itself.
+        if not loaded.position.is_mid_epoch or loaded.is_for_skips_only:
             loaded.inherit()
 
     def begin(self, new: Pass) -> None:

@@ -52,7 +52,8 @@ def apply(
     """Patch Accelerate, and `transformers.Trainer` if and when it is imported. Calling it again only sets options.
 
     Args:
-        stateful: Turn `use_stateful_dataloader` on for every loader that is prepared from now on.
+        stateful: Turn `use_stateful_dataloader` on for every loader that is prepared from now on. Then any loop after a
+            load begins at the position, and not only the training loop.
         timeout: Seconds to wait for another rank before raising. The default is the process group's timeout.
         on_mismatch: What a load does if a loader would continue in mid-epoch, but its data no longer fits the
             position. "raise", the default, raises `CheckpointError`; "restart" starts that epoch again.
