@@ -295,6 +295,26 @@ def test_a_peek_at_the_top_of_each_epoch_keeps_its_draws(tmp_path):
     check(script, tmp_path, save_at=11)
 
 
+def test_a_statement_that_runs_every_stage_does_not_make_the_training_a_prelude(tmp_path):
+    def script(job):
+        loader = job.loader()
+
+        def look():
+            next(iter(loader))
+
+        def fit():
+            job.load()
+            for _ in range(job.step // BATCHES, 3):
+                next(iter(loader))
+                for batch in loader:
+                    job.train(batch)
+
+        for stage in (look, fit):
+            stage()
+
+    check(script, tmp_path, save_at=11)
+
+
 def test_a_new_seed_after_a_peek_stays(tmp_path):
     def script(job):
         loader = job.loader()

@@ -155,21 +155,21 @@ class Habits:
         others = [each.next for each in early if self._early[each]]
         telling = [site for site in found if site and not any(sites.is_at(other, site) for other in others)]
         is_rebuilt = self._passes == 1 and sites.is_in_epoch_loop(self.prepared_at, opener.next, training)
+        once = [each for each in early if each not in recurring]
         return replace(
             loop,
             sites=_joined(telling, loop.sites),
-            before_epochs=_joined(
-                _sites_of([each for each in early if each not in recurring], training), loop.before_epochs
-            ),
-            in_each_epoch=_joined(_sites_of(recurring, training), loop.in_each_epoch),
+            before_epochs=_joined(_sites_of(once, opener, training), loop.before_epochs),
+            in_each_epoch=_joined(_sites_of(recurring, opener, training), loop.in_each_epoch),
             is_rebuilt=is_rebuilt,
         )
 
 
-def _sites_of(openers: list[Opener], training: sites.Stack) -> list[Site]:
+def _sites_of(openers: list[Opener], trained: Opener, training: sites.Stack) -> list[Site]:
     found = (sites.site_of(opener.next, training) for opener in openers)
     # Their statements are no part of the training loop, so only their own words may identify them.
-    return [site._replace(training_statement=-1) for site in found if site is not None]
+    own_words = [site._replace(training_statement=-1) for site in found if site is not None]
+    return [site for site in own_words if not sites.is_at(trained.next, site)]  # as in `for stage in stages: stage()`
 
 
 def _joined(new: list[Site], old: tuple[Site, ...]) -> tuple[Site, ...]:

@@ -95,7 +95,8 @@ class Loaded:
                 self.epochs_behind = max(self.epoch - position.next_epoch, 0)
                 self.epoch = position.next_epoch
         elif asked is not None and not self._is_right(asked):
-            believed = min((claim.epoch for claim in self._claims if claim.skipped == asked), default=0)
+            epochs = [claim.epoch for claim in self._claims if claim.skipped == asked]
+            believed = min((epoch for epoch in epochs if epoch >= position.epoch), default=0)
             self.epochs_behind = max(believed - position.next_epoch, 0)
 
     def _is_right(self, asked: int) -> bool:
