@@ -10,7 +10,7 @@ from accelerate.utils import set_seed
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from tqdm import tqdm
 
-from .data import Augmented, Numbers, StatefulIteratorStream, reads
+from .data import Augmented, Numbers, StatefulIteratorStream, Stream, reads
 from .harness import alone, make_accelerator, messages, on_ranks, plain, prefetched, rank, warnings_in
 
 pytestmark = pytest.mark.matrix
@@ -518,3 +518,29 @@ def test_a_stateful_loader_for_each_epoch_goes_on_after_a_break_and_a_save(tmp_p
         return [ids for (ids, _), _ in job.seen]
 
     assert sorted(alone(run, False) + alone(run, True)) == [[number] for number in range(BATCHES)]
+
+
+def test_going_back_through_a_streams_own_state_is_not_the_scripts_doing(tmp_path):
+    def script(job):
+        loader = job.accelerator.prepare(DataLoader(Seeking(BATCHES)))
+        job.load()
+        next(iter(loader))
+        for _ in range(job.step // BATCHES, 3):
+            for batch in loader:
+                job.train(batch)
+
+    class Seeking(Stream):
+        start = done = 0
+
+        def __iter__(self):
+            self.done, self.start = self.start, 0
+            for self.done in range(self.done + 1, BATCHES + 1):  # noqa: B020
+                yield self.done
+
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.start = self.done = state["done"]
+
+    check(script, tmp_path)

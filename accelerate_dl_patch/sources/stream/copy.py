@@ -137,6 +137,7 @@ class StreamCopy:
             if inherited.is_taken_over:  # The ending's anchor is about to set the collator back.
                 effects = self._capture_effects()
             epoch, state, ran_out, earlier = inherited.ending
+            self.attributes.begin_reading()
             with rng.Rerun(rng.capture()).active():
                 if state.anchor is None:  # A copy without samples has to get there from the first pass.
                     whole_epochs = [(each, None) for each in range(epoch) if ran_out]
