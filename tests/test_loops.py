@@ -36,6 +36,7 @@ LOADERS = {
     "own sampler": lambda _: DataLoader(range(2 * STEPS), 2, sampler=InPlaceSampler(2 * STEPS)),
     "by epoch": lambda _: DataLoader(ByEpoch(2 * STEPS), 2),
     "workers": lambda _: DataLoader(Augmented(2 * STEPS), 2, shuffle=True, num_workers=2),
+    "persistent": lambda _: DataLoader(Augmented(2 * STEPS), 2, shuffle=True, num_workers=1, persistent_workers=True),
     "stream": lambda _: DataLoader(SelfShufflingStream(2 * STEPS), 2),
     "stream with state": lambda _: DataLoader(StatefulIteratorStream(2 * STEPS), 2),
 }
@@ -49,6 +50,10 @@ COUNTS = {
     "batches of all epochs": lambda done, batches, steps, accumulation: batches,
 }
 WAYS = ["no skip", "skip_first_batches", "one less, and next", "continue", "islice", "next", "continue from epoch 0"]
+
+
+def through_a_generator(loader):
+    yield from loader
 
 
 @dataclasses.dataclass
@@ -69,6 +74,8 @@ class Drawn:
     stateful: bool = False
     rebuilds: bool = False
     prepares_optimizer: bool = True
+    starts_through_skip: bool = False  # whether a first epoch from its top goes through `skip_first_batches` too
+    yields_from: bool = False  # whether a generator stands between the loader and the loop
 
     def run(self, folder=None, resumed=False, stateful=False):
         # Stock's dispatcher cannot nest.
@@ -115,7 +122,9 @@ class Drawn:
             if to_skip and self.way in ("skip_first_batches", "one less, and next"):
                 drops = self.way == "one less, and next"
                 source, to_skip = accelerator.skip_first_batches(source, to_skip - drops), int(drops)
-            batches = iter(source)
+            elif epoch == first and self.starts_through_skip:
+                source = accelerator.skip_first_batches(source, 0)
+            batches = through_a_generator(source) if self.yields_from else iter(source)
             if self.way in ("next", "one less, and next"):
                 for _ in range(to_skip):
                     next(batches)
@@ -165,6 +174,9 @@ def scripts(draw):
     cap = None if goes_through_epochs else draw(st.none() | st.integers(1, STEPS - 1))
     step = draw(st.integers(0, cap or STEPS))
     loaders = draw(st.lists(st.sampled_from(list(LOADERS)), min_size=1, max_size=3))
+    if "persistent" in loaders:  # What workers have prefetched for a pass that is broken off changes their draws.
+        readings = early_readings = st.just([])
+        cap = None
     in_steps = draw(st.dictionaries(st.integers(1, STEPS), readings, max_size=2))
     if loaders[0] == "own sampler":  # A nested pass would shuffle the very list that the loop is going through.
         in_steps = {step: [each for each in drawn if each[0] % len(loaders)] for step, drawn in in_steps.items()}
@@ -188,6 +200,8 @@ def scripts(draw):
         stateful=draw(st.booleans()),
         rebuilds=loaders[0] in REBUILDABLE and not goes_through_epochs and draw(st.booleans()),
         prepares_optimizer=accumulation > 1 or draw(st.booleans()),
+        starts_through_skip=way == "skip_first_batches" and draw(st.booleans()),
+        yields_from=draw(st.booleans()),
     )
 
 
