@@ -86,7 +86,7 @@ class Habits:
 
     def _note_first_training(self, current: Pass) -> None:
         before = _script.latest_trained
-        if self.trains is None and before is not None and before.prepared_at == self.prepared_at:
+        if self.trains is None and before is not None and before.prepared_at.lines == self.prepared_at.lines:
             self._take_over(before)
         _script.latest_trained = self
         if not self._knows_early_passes:

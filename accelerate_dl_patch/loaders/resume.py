@@ -171,8 +171,6 @@ class Resumer:
         is_newest = current is self._progress.open[-1] if self._progress.open else False
         if current.trained_step is None and not (is_newest or training.is_innermost):
             return  # It is left over from a peek at the loader that is trained on.
-        for check in _checks() if current.trained_step is None else ():
-            check.on_new_loop()
         if current.trained_step is None:
             current.warn_of_lost_order()
         if is_fresh and self.check is not None:

@@ -28,7 +28,7 @@ class ResumeCheck:
         if left.trained_step is None:
             self._check_for_evaluation(left)
         else:
-            self._is_at_cap = not left.finished and left.trained_step == left.plan.first_step + self._continued_at
+            self._check_for_cap(left)
 
     def _check_for_evaluation(self, left: Pass) -> None:
         trained = self._trained
@@ -52,7 +52,7 @@ class ResumeCheck:
         if not self._is_due:
             return
         position = self._position
-        is_in_later_epoch = position.is_mid_epoch and current.plan.resume is None and not current.plan.is_skip
+        is_in_later_epoch = position.is_mid_epoch and current.plan.resume is None and not current.plan.first_step
         if is_in_later_epoch:
             self._check_later_epoch(current)
             return
@@ -81,10 +81,12 @@ class ResumeCheck:
                 f"{self._line}, start the loop over epochs at loader.iteration."
             )
 
-    def on_new_loop(self) -> None:
-        """The script trains in another pass, over any loader."""
+    def _check_for_cap(self, left: Pass) -> None:
+        """It shows in two loops in a row that are broken off after as many steps as the checkpoint had."""
         step = self._continued_at
-        if self._is_at_cap:
+        was_at_cap = self._is_at_cap
+        self._is_at_cap = not left.finished and left.trained_step == left.plan.first_step + step
+        if was_at_cap and self._is_at_cap:
             explain(
                 f"This script ends its epochs after {step} steps, and the checkpoint was saved there. The loader could "
                 f"not know that yet, and went on with step {step + 1} where the saved run began anew. Call "

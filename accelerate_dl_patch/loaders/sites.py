@@ -36,6 +36,11 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # outermost first
     has_grad: bool
 
+    @property
+    def lines(self) -> list[tuple[CodeType, int]]:
+        """Without the offsets, which move once the interpreter has specialised a call."""
+        return [(frame.code, frame.line) for frame in self.frames]
+
 
 def here() -> Stack:
     frames = []
