@@ -166,6 +166,20 @@ def test_a_collator_gets_its_table_back_with_its_counter(data, options, tmp_path
     check_every_cut(Script(loader), tmp_path, every=2)
 
 
+def with_noise(generator, samples, *, more, counts):
+    counts.append(len(samples))
+    return torch.tensor([*samples, generator.random(), more.random(), len(counts)])
+
+
+@pytest.mark.parametrize("options", [{}, WORKER], ids=["here", "in a worker"])
+def test_what_a_partial_holds_is_restored(options, tmp_path):
+    def loader():
+        collate = functools.partial(with_noise, random.Random(1), more=np.random.default_rng(2), counts=[])
+        return DataLoader(range(6), 2, collate_fn=collate, **options)
+
+    check_every_cut(Script(loader), tmp_path, every=2)
+
+
 class Cached:
     """Its count and its generator are of no use without a part of its cache, which cannot be saved."""
 

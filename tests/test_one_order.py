@@ -326,6 +326,18 @@ def test_orders_that_the_script_has_fixed_differently_are_warned_of():
     assert any("different orders" in warning for _, told in on_ranks(2, warnings_in, run) for warning in told)
 
 
+def test_epochs_that_are_broken_off_are_not_compared_with_each_other():
+    def run():
+        accelerator = make_accelerator()
+        set_seed(0)
+        loader = accelerator.prepare(DataLoader(Numbers(SIZE), 2, shuffle=True))
+        for _ in range(3):
+            ids(islice(training(loader), 2))
+            accelerator.wait_for_everyone()
+
+    assert [told for _, told in on_ranks(2, warnings_in, run)] == [[], []]
+
+
 class Unsplit(Stream):
     def mine(self):
         return self.ids

@@ -1,13 +1,16 @@
 """Data that the script has split by rank is found and left alone. What only looks split is read as on stock."""
 
+import io
 import json
 import queue
 import random
+import tarfile
 from itertools import islice
 from pathlib import Path
 from unittest import mock
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -204,6 +207,39 @@ class InOrder(KnowsRanks, Sampler):
         return iter(range(self.size))
 
 
+class FromArchive(KnowsRanks, IterableDataset):
+    def __init__(self, folder):
+        super().__init__()
+        folder.mkdir(exist_ok=True)
+        with tarfile.open(folder / "all.tgz", "w:gz") as archive:
+            for number in range(SIZE):
+                member = tarfile.TarInfo(str(number))
+                member.size = 20_000
+                archive.addfile(member, io.BytesIO(random.Random(number).randbytes(member.size)))
+        self.archive = tarfile.open(folder / "all.tgz")  # noqa: SIM115
+
+    def __iter__(self):
+        return (sum(self.archive.extractfile(member).read()) for member in self.archive)
+
+
+class Noisy(KnowsRanks, Dataset):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index + self.draw()
+
+
+def noise_from(generator):
+    if isinstance(generator, torch.Generator):
+        return lambda: torch.rand((), generator=generator)
+    return lambda: generator.random()
+
+
 def after_a_shard():
     table().shard(2, rank())
     return table()
@@ -220,6 +256,12 @@ NOT_SPLIT = {
     "only rank 0 has access": lambda folder: DataLoader(Files(["/no/such/file"] if rank() else write(folder)), 2),
     "only rank 0 has a list": lambda folder: DataLoader(Files([] if rank() else write(folder)), 2),
     "an open file": lambda folder: DataLoader(OneShot(folder), 2),
+    "an open archive": lambda folder: DataLoader(FromArchive(folder), 2),
+    "Python's noise": lambda _: DataLoader(Noisy(noise_from(random.Random(rank()))), 2),
+    "NumPy's noise": lambda _: DataLoader(Noisy(noise_from(np.random.default_rng(rank()))), 2),
+    "NumPy's legacy noise": lambda _: DataLoader(Noisy(noise_from(np.random.RandomState(rank()))), 2),
+    "torch's noise": lambda _: DataLoader(Noisy(noise_from(torch.Generator().manual_seed(rank()))), 2),
+    "noise that is seeded anew": lambda _: DataLoader(Noisy(lambda: np.random.default_rng(rank()).random()), 2),
     "sampler": lambda _: DataLoader(Numbers(SIZE), 2, sampler=InOrder()),
     "a shard of other data": lambda _: DataLoader(after_a_shard(), 2, shuffle=True),
 }

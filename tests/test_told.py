@@ -94,7 +94,7 @@ def test_after_a_resize_the_count_may_be_the_old_or_the_converted_one(count, is_
     assert (seen == wanted, not told) == (is_right, is_right)
 
 
-def epochs(folder, first=0, saves_at=None):
+def epochs(folder, first=0, saves_at=None, trains=True):
     accelerator = make_accelerator()
     set_seed(0)
     loader, evaluation = accelerator.prepare(DataLoader(range(6), shuffle=True), DataLoader(range(2)))
@@ -103,7 +103,8 @@ def epochs(folder, first=0, saves_at=None):
     for epoch in range(first, 2):
         loader.set_epoch(epoch)
         for step, _ in enumerate(loader, 1):
-            accelerator.backward(torch.ones(1, requires_grad=True).sum())
+            if trains:
+                accelerator.backward(torch.ones(1, requires_grad=True).sum())
             if (epoch, step) == saves_at:
                 accelerator.save_state(folder)
         list(evaluation)
@@ -116,6 +117,12 @@ def test_going_on_with_the_next_epoch_is_told_what_it_leaves_out(step, said, tmp
     alone(epochs, tmp_path, 0, (0, step))
     _, (warning,) = alone(warnings_in, epochs, tmp_path, 1)
     assert said in warning
+
+
+def test_a_script_that_never_trains_is_told_of_the_evaluation_too(tmp_path):
+    alone(epochs, tmp_path, 0, (0, 6), False)
+    _, (warning,) = alone(warnings_in, epochs, tmp_path, 1, None, False)
+    assert "left that evaluation out" in warning
 
 
 def rows(seed):

@@ -253,7 +253,176 @@ def test_one_rank_that_tells_its_sampler_where_to_start_does_not_split_the_ranks
     assert resumed == first
 
 
+def takes_len_batches(job):
+    loader = job.loader()
+    job.load()
+    for _ in range(job.step // BATCHES, 3):
+        batches = iter(loader)
+        for _ in range(len(loader)):
+            job.train(next(batches))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_script_that_insists_on_a_whole_epoch_does_not_run_out(world, tmp_path):
+    for (wanted, _), (seen, _) in zip(*both_runs(takes_len_batches, tmp_path, world), strict=True):
+        assert seen[:8] == wanted[:8]
+        assert len(seen) == 2 * BATCHES
+
+
+def test_the_batches_that_make_up_the_number_are_told_and_are_no_cap(tmp_path):
+    def run(resumed):
+        job = Job(tmp_path, resumed)
+        loader = job.loader()
+        job.loader = lambda: loader
+        takes_len_batches(job)
+        return loader.patch_core.progress.habits.as_loop().cap
+
+    alone(run, False)
+    cap, (warning,) = alone(warnings_in, run, True)
+    assert cap is None
+    assert "asks for more batches" in warning
+
+
+ENDINGS = {
+    "except Exception": "try:\n    batch = next(batches)\nexcept Exception:\n    break",
+    "a bare except": "try:\n    with open(os.devnull):\n        batch = next(batches)\nexcept:\n    break",
+    "suppress": "batch = None\nwith suppress(StopIteration):\n    batch = next(batches)\nif batch is None: break",
+    "a default": "batch = next(batches, None)\nif batch is None: break",
+    "a caller": "try:\n    batch = (lambda: next(batches))()\nexcept (KeyError, StopIteration):\n    break",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_script_that_looks_out_for_the_end_gets_only_the_rest(ending, tmp_path):
+    source = f"""
+import os
+from contextlib import suppress
+loader = job.loader()
+job.load()
+for _ in range(job.step // 11, 3):
+    batches = iter(loader)
+    while True:
+{textwrap.indent(ENDINGS[ending], " " * 8)}
+        job.train(batch)
+"""
+    check(lambda job: exec(source, {"job": job}), tmp_path)
+
+
+def test_a_batch_whose_loss_is_dropped_is_not_handed_out_again(tmp_path):
+    def script(job):
+        loader = job.loader()
+        job.load()
+        has_dropped = False
+        for batch in loader:
+            job.weight.sum()
+            if job.step == 4 and not has_dropped:
+                has_dropped = True
+            else:
+                job.train(batch)
+
+    check(script, tmp_path, save_at=4)
+
+
+def test_more_accumulation_under_a_plain_backward_repeats_nothing(tmp_path):
+    def run(resumed):
+        job = Job(tmp_path, resumed)
+        loader = job.loader()
+        job.load()
+        for step, batch in enumerate(loader, 1):
+            job.weight.sum().backward()
+            job.seen.append(plain(batch))
+            if not resumed or step % 3 == 0:
+                job.optimizer.step()
+            if not resumed and step == 4:
+                job.accelerator.save_state(tmp_path)
+        return job.seen
+
+    whole, _ = alone(warnings_in, run, False)
+    assert alone(warnings_in, run, True) == (whole[4:], [])
+
+
+def test_more_accumulation_in_a_script_that_takes_all_of_its_batches_at_once(tmp_path):
+    def run(resumed, accumulation):
+        job = Job(tmp_path, resumed, save_at=3, accumulation=accumulation)
+        batches = forever(job.accelerator.prepare(DataLoader(range(40))))
+        job.load()
+        while job.step < 6:
+            for batch in [next(batches) for _ in range(accumulation)]:
+                job.train(batch)
+        return [number for ((number,),), _ in job.seen]
+
+    alone(warnings_in, run, False, 2)
+    assert alone(warnings_in, run, True, 4) == (list(range(6, 18)), [])
+
+
+@pytest.mark.parametrize("part", ["the whole step", "the optimizer's"])
+def test_training_is_seen_in_compiled_code(part, tmp_path):
+    def run(resumed):
+        job = Job(tmp_path, resumed)
+        optimizer = torch.optim.SGD([job.weight], 0.1)
+
+        @torch.compile(backend="eager")
+        def update():
+            if part == "the whole step":
+                job.accelerator.backward(job.weight.sum())
+            optimizer.step()
+
+        loader = job.loader()
+        job.load()
+        for step, batch in enumerate(loader, 1):
+            job.weight.sum().backward()
+            update()
+            job.seen.append(plain(batch))
+            if not resumed and step == 4:
+                job.accelerator.save_state(tmp_path)
+        return job.seen
+
+    assert alone(run, False)[4:] == alone(run, True)
+
+
+# Several loaders
+
+
+def test_two_loaders_that_are_skipped_in_turn_hear_no_warning(tmp_path):
+    def script(job):
+        batches = [forever(job.loader()), forever(job.loader())]
+        job.load()
+        for step in range(job.step):
+            next(batches[step % 2])
+        while job.step < 12:
+            job.train(next(batches[job.step % 2]))
+
+    check(script, tmp_path, save_at=7)
+
+
+def test_a_script_that_goes_back_to_an_earlier_loader_is_told(tmp_path):
+    def script(job):
+        one, other = job.loader(), job.loader()
+        job.load()
+        for batch in itertools.chain(one, other):
+            job.train(batch)
+
+    ((wanted, _),), ((seen, (warning,)),) = both_runs(script, tmp_path)
+    assert [batch[0] for batch, _ in seen[BATCHES:]] == [batch[0] for batch, _ in wanted]
+    assert "training on another" in warning
+
+
 # Other passes
+
+
+@pytest.mark.parametrize("save_at", [2, 7])
+def test_a_warm_up_is_neither_the_training_loop_nor_a_cap(save_at, tmp_path):
+    def script(job):
+        loader = job.loader()
+        job.load()
+        for _ in itertools.islice(loader, 4):
+            job.accelerator.backward(job.weight.sum() * 0)
+            job.optimizer.step()
+        for _ in range(2):
+            for batch in loader:
+                job.train(batch)
+
+    check(script, tmp_path, save_at=save_at)
 
 
 @pytest.mark.parametrize("save_at", [4, 11], ids=["in mid-epoch", "at an epoch's end"])

@@ -36,6 +36,9 @@ class Ended(NamedTuple):
 class Activity:
     open: dict[Pass, Callable[[Pass, Training], None]] = field(default_factory=dict)  # with whom to tell of training
     has_trained: bool = False
+    # Compiled code can set a flag and do no more:
+    has_compiled_training: bool = False
+    has_compiled_update: bool = False
     last_pass: Ended = field(default_factory=Ended)  # the latest one to end
 
 
@@ -45,6 +48,9 @@ activity = Activity()
 def note_training(is_update: bool, is_joint: bool = True) -> None:
     """The batches that have been handed out since the last call are trained on."""
     if torch.compiler.is_compiling():
+        activity.has_compiled_training = True
+        if is_update:
+            activity.has_compiled_update = True
         return
     activity.has_trained = True
     progress.calls[progress.TRAINING] += is_joint
@@ -53,6 +59,14 @@ def note_training(is_update: bool, is_joint: bool = True) -> None:
     for each in begun:
         is_innermost = not fresh or each is fresh[-1]
         activity.open[each](each, Training(is_update, is_joint, is_innermost))
+
+
+def note_compiled_training() -> None:
+    """Before a loader moves on or is saved."""
+    if activity.has_compiled_training:
+        is_update = activity.has_compiled_update
+        activity.has_compiled_training = activity.has_compiled_update = False
+        note_training(is_update, is_joint=False)
 
 
 @cache

@@ -24,6 +24,7 @@ from ..sources.contract import Sharding
 from ..sources.epochs import Reach
 from ..state import rng
 from . import sites
+from .activity import note_compiled_training
 from .core import LoaderCore
 from .facade import Facade, as_torchdata
 from .passes import Opener, Pass, Plan
@@ -74,6 +75,7 @@ class Loader(Facade):
         resumer = core.resumer
         loads.check_agreement()
         core.finish_load()
+        note_compiled_training()
         opener = Opener(iter_called, sites.here())
         plan = resumer.plan(self._skip_to(), opener)
         if self._is_new_skip and plan is not None and not plan.follows_load:
@@ -90,6 +92,7 @@ class Loader(Facade):
             try:
                 for batch in steps:
                     yield batch if device is None else to_device(batch, device, self._non_blocking)
+                    note_compiled_training()
                     handed_out += 1
                     if current not in core.progress.open and current.trained_step is not None:
                         core.go_on_after_load(current)
@@ -100,7 +103,7 @@ class Loader(Facade):
             if plan is not None:
                 resumer.turn_back()
             else:
-                plan = resumer.plan_to_catch_up(current)
+                plan = resumer.plan_to_catch_up(current) or resumer.plan_to_fill_up(current, handed_out)
 
     def _steps(self, current: Pass) -> Iterator[Any]:
         core = self.patch_core
@@ -158,6 +161,7 @@ class Loader(Facade):
 
     def _close_pass(self, left: Pass) -> None:
         core = self.patch_core
+        note_compiled_training()
         if left.finished or not core.source.continues_after_break:
             left.feed.lookahead.close()
         left.feed.close()

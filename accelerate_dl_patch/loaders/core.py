@@ -19,7 +19,7 @@ from ..messages import explain
 from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources.contract import Source
-from .activity import watch_optimizers
+from .activity import note_compiled_training, watch_optimizers
 from .detours import detour
 from .loaded import Loaded
 from .passes import Pass
@@ -48,6 +48,7 @@ class LoaderCore:
 
     def position_later(self) -> Callable[[], Position]:
         """The position as of now, worked out only when the result is called."""
+        note_compiled_training()
         progress = self.progress
         current = progress.pass_to_save(self.source.continues_after_break)
         loaded = self.resumer.loaded

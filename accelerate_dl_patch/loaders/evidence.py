@@ -19,6 +19,7 @@ from torch.utils.data import Dataset, Sampler
 from ..sources.iterators import is_one_shot
 from ..sources.stream.datasets.streams import is_hf_stream
 from ..sources.stream.datasets.tables import is_hf_table
+from ..state.generator_kinds import is_generator
 
 _MOST_OBJECTS = 5000
 _MOST_ENTRIES = 64  # A longer collection is data.
@@ -35,6 +36,7 @@ _FILE_LIST = re.compile(r"file|path|shard|url", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\S*(/\S+|\.\w{1,8})")
 _SHUFFLE = re.compile(r"shuffle|randperm|permut")
 _DRAW = re.compile(r"^rand|choice|multinomial")
+_SEEDING = re.compile(r"default_rng|Random|SystemRandom|RandomState|Generator|(manual_|set_)?seed")
 _COLLECTIVE = re.compile(r"broadcast(_object_list)?$|all_gather|all_reduce|gather_object|barrier|wait_for_everyone")
 
 
@@ -74,7 +76,15 @@ class Survey:
 
     @property
     def draws(self) -> bool:
-        return self.shuffles or any(map(_DRAW.search, self._names))
+        return self.shuffles or bool(self.generators) or any(map(_DRAW.search, self._names))
+
+    @property
+    def seeds_while_reading(self) -> bool:
+        return any(map(_SEEDING.fullmatch, self._names_while_reading))
+
+    @property
+    def generators(self) -> list[Any]:
+        return [value for _, value in self._values if is_generator(value)]
 
     @property
     def holds_datasets_object(self) -> bool:
@@ -98,8 +108,8 @@ class Survey:
 
 
 def _is_channel(value: Any) -> bool:
-    """A queue, a socket, or a prepared loader, which talks to the other ranks."""
-    return any(hasattr(type(value), method) for method in ("get_nowait", "recv", "total_batch_size"))
+    """A queue, a socket, a subprocess, or a prepared loader, which talks to the other ranks."""
+    return any(hasattr(type(value), method) for method in ("get_nowait", "recv", "communicate", "total_batch_size"))
 
 
 def _is_file_list(name: str, value: Any) -> bool:

@@ -37,10 +37,11 @@ class Habits:
         self.prepared_at = sites.here()
         self._early: dict[Opener, bool] = {}  # the passes before the first update, and whether each was this loader's
         self._trained: dict[Opener, tuple[sites.Stack, bool]] = {}  # where each trains, and whether it has updated
-        self._passes = 0  # that were trained on
+        self.passes = 0  # that were trained on
         self._first_window = 0
         self._longest_gap = 0
         self.left_at: int | None = None  # the step at which the latest of them was broken off
+        self._left: Opener | None = None  # of that pass
         self._knows_early_passes = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,17 +93,27 @@ class Habits:
         if not self._knows_early_passes:
             self._early = {opener: owner == id(self) for opener, owner in _script.openers.items()}
         self.trains = True
-        self._passes += 1
+        self.passes += 1
         position = current.plan.position
         if position is not None and position.is_mid_epoch:
             self._add(batches=current.step - position.step + position.untrained - self._loop.lead)
             return
         self.totals = self.totals._replace(batches=self.totals.batches + current.step, epoch_updates=0)
-        if self.left_at is not None:
+        if self.left_at is not None and self._left is not None and self._is_another_loop(self._left, current):
+            del self._trained[self._left]  # It was a warm-up.
+        elif self.left_at is not None:
             self._loop = replace(self._loop, cap=self.left_at)
         if not current.plan.follows_load and current.handed_out <= MOST_WINDOW:
             self._first_window = min(self._first_window or MOST_WINDOW, current.handed_out)
             self.window = max(self.window, self._first_window)
+
+    def _is_another_loop(self, left: Opener, current: Pass) -> bool:
+        if left not in self._trained or left.next.lines == current.opener.next.lines:
+            return False
+        training, _ = self._trained[left]
+        now = sites.here()
+        is_same_site = sites.site_of(left.next, training) == sites.site_of(current.opener.next, now)
+        return not is_same_site and training.lines != now.lines
 
     def _take_over(self, before: "Habits") -> None:
         """The script has prepared this loader where it prepared the one that it trained on until now."""
@@ -113,7 +124,7 @@ class Habits:
         self._knows_early_passes = True
 
     def _note_update(self, current: Pass) -> None:
-        if current.is_training_loop:
+        if current.is_training_loop and current.opener in self._trained:
             self._trained[current.opener] = self._trained[current.opener][0], True
         _script.has_updated = self._knows_early_passes = True
         self._add(updates=1)
@@ -131,7 +142,8 @@ class Habits:
 
     def note_close(self, left: Pass) -> None:
         """Of a pass that was trained on."""
-        self.left_at = None if left.finished else left.trained_step
+        self.left_at = None if left.finished or left.plan.is_filler else left.trained_step
+        self._left = left.opener
         if left.finished:
             self._loop = replace(self._loop, cap=None)
             self.totals = self.totals._replace(length=left.step)
@@ -154,7 +166,7 @@ class Habits:
         # A statement that has also opened a pass of another kind tells nothing.
         others = [each.next for each in early if self._early[each]]
         telling = [site for site in found if site and not any(sites.is_at(other, site) for other in others)]
-        is_rebuilt = self._passes == 1 and sites.is_in_epoch_loop(self.prepared_at, opener.next, training)
+        is_rebuilt = self.passes == 1 and sites.is_in_epoch_loop(self.prepared_at, opener.next, training)
         once = [each for each in early if each not in recurring]
         return replace(
             loop,

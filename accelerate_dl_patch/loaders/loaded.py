@@ -44,6 +44,8 @@ class Loaded:
         self.is_for_skips_only = position.capped or (position.is_left_behind and not resume.continues)
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
         self.window = position.window
+        if self.window == self.totals.accumulation > 1:  # The script takes all of an update's batches at once.
+            self.window = max(self.window, min(accumulation, self.step))
         # The first loader of an epoch does not go on counting from that of the epoch before.
         self._first_epoch = 0 if position.loop.is_rebuilt and position.finished else position.next_epoch
         self.epoch = self._first_epoch  # that the script is about to begin

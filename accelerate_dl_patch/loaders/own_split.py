@@ -119,11 +119,13 @@ class _Comparison:
         """`is_cut` is whether more than the first samples shows that the data was cut into parts."""
         if not self.is_true_of_all(survey.can_probe):
             return None
+        reading = replace(reading, generators=survey.generators)
         holding = probe(self._loader, reading)
-        # The first samples also differ if each rank has all of them, in an order of its own.
-        may_be_another_order = survey.draws and not (is_cut or survey.reads_by_world_size)
-        if holding is not None and may_be_another_order and not holding.is_whole:
-            holding = None
+        if holding is not None and not (is_cut or survey.reads_by_world_size):
+            # The samples also differ if each rank has all of them, in an order or with noise of its own.
+            may_be_another_order = survey.draws and not holding.is_whole
+            may_be_other_noise = survey.seeds_while_reading and reading.sampler is None
+            holding = None if may_be_another_order or may_be_other_noise else holding
         if holding is not None and survey.draws and len(holding.names) > 1:
             holding = holding.without_noise(probe(self._loader, replace(reading, seed=1)))
         if not self._are_apart(holding, _hold_other_samples):

@@ -51,6 +51,7 @@ class Plan:
     is_prelude: bool = False  # whether it is known to be one that the saved run made before its epochs
     stand_ins: StandIns | None = None
     epochs_behind: int = 0  # the epochs that the same loop of the script has to cover after this one
+    is_filler: bool = False  # whether it only makes up the number of batches that the script insists on
     has_own_workers: bool = False  # as the new loader has that stock's `skip_first_batches` returns
 
     @classmethod
@@ -76,8 +77,10 @@ class Pass:
         self.keep: float | None = None  # `Item.keep` of the latest batch
         self.last_rows: int | None = None
         self.trained_step: int | None = None  # the latest step that the script was seen to train on
+        self.first_used_step: int | None = None  # on trial, the first one that it has built a graph on
         self.updated_step: int | None = None  # the latest one after which an optimizer stepped
         self.is_training_loop = False
+        self.number = 0  # among its loader's passes that were trained on
         self.on_first_training: Callable[[Pass], None] | None = None
         self.is_nested = False  # in a pass over another loader
         self.follows_steps = 0  # of the whole pass just before it, if that was over a loader that is prepared earlier

@@ -4,9 +4,10 @@ A worker process does that, so whatever reading moves, it moves only in that pro
 """
 
 import heapq
+import os
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -20,6 +21,7 @@ from ..ranks.rendezvous import timeout
 from ..sources.iterators import only_next
 from ..sources.workers import start_worker
 from ..state import rng
+from ..state.generator_kinds import reseed
 
 MOST_SAMPLES = 512
 _MOST_BYTES = 2**28
@@ -72,14 +74,17 @@ class Reading(Dataset[Holding]):
 
     dataset: Any
     count: int = MOST_SAMPLES
-    seed: int = 0  # of the global generators; the same on all ranks, so that their draws make no difference
+    seed: int = 0  # of all generators; the same on all ranks, so that their draws make no difference
     sampler: Any = None  # to read its indices, and no sample
+    generators: Sequence[Any] = ()  # that the objects keep
 
     def __len__(self) -> int:
         return 1
 
     def __getitem__(self, _: int) -> Any:
         rng.restore(rng.seeded(self.seed))
+        for generator in self.generators:
+            reseed(generator, self.seed)
         return self._indices() if self.sampler is not None else self._samples()
 
     def _indices(self) -> Holding:
@@ -127,6 +132,27 @@ def _plain(holding: Any) -> tuple[Any, ...]:
     return tuple(holding)
 
 
+def _start(init: Callable[[int], None] | None, worker_id: int) -> None:
+    _reopen_files()
+    start_worker(init, worker_id)
+
+
+def _reopen_files() -> None:
+    """A forked process shares its offset in each open file with its parent. Outside Linux this raises."""
+    import fcntl
+
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        path = f"/proc/self/fd/{descriptor}"
+        if not os.path.isfile(path):
+            continue
+        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+        if access & os.O_ACCMODE != os.O_WRONLY:  # A log has to go on where the parent's does.
+            own = os.open(path, access)
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
 def probe(loader: DataLoader, reading: Reading) -> Holding | None:
     """None if it cannot be read here. Under dispatch, for example, only rank 0 needs access to the data."""
     try:
@@ -135,7 +161,7 @@ def probe(loader: DataLoader, reading: Reading) -> Holding | None:
             batch_size=None,
             collate_fn=_plain,
             num_workers=1,
-            worker_init_fn=partial(start_worker, loader.worker_init_fn if loader.num_workers else None),
+            worker_init_fn=partial(_start, loader.worker_init_fn if loader.num_workers else None),
             multiprocessing_context=loader.multiprocessing_context or "fork",
             generator=torch.Generator(torch.get_default_device()).manual_seed(reading.seed),
             # A stream may wait for something that the script does only later, and the other ranks are waiting.

@@ -80,6 +80,7 @@ class Progress:
             self.trained = current
             self.joint_steps += training.is_joint
         if current.trained_step is None and current.on_first_training is not None:
+            current.number = self.habits.passes
             current.on_first_training(current)
         current.trained_step = current.step
         if training.is_update:

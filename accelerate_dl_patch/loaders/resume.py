@@ -20,7 +20,8 @@ from typing import Any
 from weakref import WeakSet
 
 from ..checkpoint.resume import Outcome
-from ..messages import explain, inform, warn_once
+from ..messages import explain, inform, script_line, warn_once
+from . import early_end, sites
 from .activity import Training, activity
 from .detours import Rewind, detour
 from .loaded import Loaded
@@ -52,7 +53,7 @@ class Resumer:
         _resumers.add(self)
         detour.expect(loaded.position)
         if resume.outcome is not Outcome.RESTART:
-            self.check = ResumeCheck(loaded.position, loaded.counts)
+            self.check = ResumeCheck(loaded.position, loaded.counts, loaded.window)
 
     def go_on_after_load(self, current: Pass) -> None:
         """The script has loaded a checkpoint inside its training loop, and asks that loop for its next batch."""
@@ -135,7 +136,7 @@ class Resumer:
         if new.plan.is_loop and self.loaded is not None and self.loaded.is_steered_by_script():
             self.check = None  # Its first step may be any.
         if self.check is not None:
-            self.check.on_opening()
+            self.check.on_opening(new)
 
     # On trial
 
@@ -153,6 +154,17 @@ class Resumer:
             return None
         inform(f"The script has counted too many epochs, so its loop goes on with epoch {self._progress.iteration}.")
         return Plan(epochs_behind=left.plan.epochs_behind - 1)
+
+    def plan_to_fill_up(self, left: Pass, handed_out: int) -> Plan | None:
+        """A script that takes a whole epoch's number of batches, whatever it has had, must not run out of them."""
+        is_short = left.plan.is_loop and not left.plan.is_skip and left.exhausted and handed_out < left.step
+        if not (is_short and left.trained_step is not None and early_end.would_crash(left.opener, sites.here())):
+            return None
+        explain(
+            f"The resumed epoch is over, but at {script_line()} the script asks for more batches, so some are trained "
+            f"on again. Begin its count at step {left.plan.first_step}, or let it end the epoch at StopIteration."
+        )
+        return Plan(is_filler=True)
 
     def turn_back(self) -> None:
         """Before a pass that may be the training loop."""
@@ -173,6 +185,7 @@ class Resumer:
             return  # It is left over from a peek at the loader that is trained on.
         if current.trained_step is None:
             current.warn_of_lost_order()
+            self._warn_if_before_saved_loader(current)
         if is_fresh and self.check is not None:
             self.check.on_training(current)
         self._progress.note_training(current, training)
@@ -236,6 +249,18 @@ class Resumer:
             )
         elif not position.finished and loaded.epoch == position.epoch:
             self._progress.iteration += position.nested_epochs
+
+    def _warn_if_before_saved_loader(self, current: Pass) -> None:
+        """As in `chain(one, other)`. An empty pass is no remedy, because the script may count or average over it."""
+        own = None if self.loaded is None else self.loaded.position
+        if own is None or own.is_mid_epoch or own.was_inside_loop or not current.plan.is_loop:
+            return
+        waiting = [each.loaded.position for each in _resumers if each.loaded and not each._progress.open]  # noqa: SLF001
+        if any(each.trains and each.is_mid_epoch and each.was_inside_loop for each in waiting):
+            explain(
+                "The checkpoint was saved in the loop over one loader, but the script went on training on another, "
+                "whose epoch was over. Its samples are trained on again. Begin with the loader that was in use."
+            )
 
     def _warn_if_set_aside(self) -> None:
         reason = self._set_aside

@@ -3,13 +3,15 @@
 from ..checkpoint.position import Position
 from ..messages import explain, script_line
 from . import sites
+from .activity import activity
 from .passes import Pass
 
 
 class ResumeCheck:
-    def __init__(self, position: Position, counts: set[int]) -> None:
+    def __init__(self, position: Position, counts: set[int], window: int) -> None:
         """`counts` are the step numbers that all name the position."""
         self._position = position
+        self._window = window
         self._steps = counts if position.is_mid_epoch else {0}
         self._line = "the script"  # that has opened the latest pass
         self._is_due = position.window > 0  # The saved run was seen to train on this loader.
@@ -19,7 +21,9 @@ class ResumeCheck:
         self._training: sites.Stack | None = None  # where that pass trains
         self._may_miss_evaluation = position.finished and position.was_inside_loop
 
-    def on_opening(self) -> None:
+    def on_opening(self, new: Pass) -> None:
+        if not self._position.trains:  # Then any pass over this loader stands for the training.
+            self._trained = new
         if self._is_due:
             self._line = script_line()
 
@@ -32,17 +36,22 @@ class ResumeCheck:
 
     def _check_for_evaluation(self, left: Pass) -> None:
         trained = self._trained
-        if not self._may_miss_evaluation or left.plan.is_prelude:
+        if not self._may_miss_evaluation or left.plan.is_prelude or left is trained:
             return
-        if trained is None or self._training is None:
+        if trained is None:
             self._may_miss_evaluation = False  # This is that evaluation.
-        elif trained.closed and sites.is_in_epoch_loop(left.opener.next, trained.opener.next, self._training):
+        elif trained.closed and self._is_in_epoch_loop(left, trained):
             self._may_miss_evaluation = False
             explain(
                 f"The checkpoint was saved on the last batch of epoch {self._position.epoch}, and this script "
                 "evaluates after an epoch. The resume has left that evaluation out, so later random draws and "
                 "shuffles differ from the saved run's. No sample is lost. To be exact, save after the evaluation."
             )
+
+    def _is_in_epoch_loop(self, left: Pass, trained: Pass) -> bool:
+        if self._training is None:
+            return trained.finished
+        return sites.is_in_epoch_loop(left.opener.next, trained.opener.next, self._training)
 
     def on_training(self, current: Pass) -> None:
         if self._trained is not None and self._trained is not current:
@@ -56,6 +65,8 @@ class ResumeCheck:
         if is_in_later_epoch:
             self._check_later_epoch(current)
             return
+        if current.step in self._steps and len(activity.open) > 1:  # It has skipped here, and trains on another loader.
+            return
         self._is_due = False
         if not current.plan.is_skip and position.loop.cap is None:
             self._continued_at = current.plan.first_step
@@ -64,9 +75,10 @@ class ResumeCheck:
 
     def _goes_on_from(self, step: int, current: Pass) -> bool:
         earliest = step - (self._position.untrained if step else 0)
-        latest = step + self._position.window
+        latest = step + self._window
         starts_right = current.plan.first_step == 0 or earliest <= current.plan.first_step <= step
-        return current.step == latest or (starts_right and earliest < current.step <= latest)
+        reached = current.first_used_step or current.step
+        return reached == latest or (starts_right and earliest < reached <= latest)
 
     def _check_later_epoch(self, current: Pass) -> None:
         """The script has left out the rest of the saved epoch, which is right if all its epochs end at that step."""

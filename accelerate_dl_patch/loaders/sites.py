@@ -54,7 +54,7 @@ def here() -> Stack:
 
 def site_of(opening: Stack, training: Stack) -> Site | None:
     """The statement of `opening` in the innermost function that also trains. None if that is another thread's."""
-    depth = _last_common_frame(opening, training)
+    depth = last_common_frame(opening, training)
     if depth is None:
         return None
     frame = opening.frames[depth]
@@ -85,8 +85,8 @@ def is_at(stack: Stack, site: Site) -> bool:
 
 def is_in_epoch_loop(stack: Stack, opening: Stack, training: Stack) -> bool:
     """Whether `stack` lies in the innermost loop around the training loop, which `opening` began."""
-    depth = _last_common_frame(opening, training)
-    shared = _last_common_frame(stack, opening)
+    depth = last_common_frame(opening, training)
+    shared = last_common_frame(stack, opening)
     if depth is None or shared is None:
         return False
     for level in range(depth, max(depth - 2, -1), -1):  # That loop is in the same function or in its caller.
@@ -108,7 +108,7 @@ def is_cached_by_cycle() -> bool:
     return False
 
 
-def _last_common_frame(one: Stack, other: Stack) -> int | None:
+def last_common_frame(one: Stack, other: Stack) -> int | None:
     depth = None
     for level, (ours, theirs) in enumerate(zip(one.frames, other.frames, strict=False)):
         if ours.code is not theirs.code:

@@ -117,11 +117,12 @@ class EachReads(Spread):
         if board is None:
             return
         topic = f"{self.seat.name} order"
-        board.announce(topic, (current.epoch, digest(order)))
+        name = f"{current.epoch} {current.number}"  # An epoch that is broken off does not move the count of epochs.
+        board.announce(topic, (name, digest(order)))
         with suppress(RuntimeError):  # The rank that holds the store may have finished and left.
             neighbours = {(board.rank + offset) % board.size for offset in (-1, 1)}
             notes = filter(None, (board.status_of(rank).notes.get(topic) for rank in neighbours))
-            differs = any(epoch == current.epoch and theirs != digest(order) for epoch, theirs in notes)
+            differs = any(of == name and theirs != digest(order) for of, theirs in notes)
             if not differs:
                 return
             warn_once(

@@ -6,9 +6,11 @@ it has had. Either way the first batch that it trains on is the one after the po
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import cycle, islice
 from typing import Any, NamedTuple
+
+import torch
 
 from ..state import rng
 from .passes import Pass, StandIns
@@ -23,8 +25,7 @@ def with_stand_ins(batches: Iterator[Any], current: Pass, wanted: StandIns) -> I
     held = []
     for batch in batches:
         held.append(_Held(_copy_of(batch), rng.capture()))
-        yield batch
-        if current.trained_step is not None:
+        if (yield from _is_used(batch, current)):
             held = []
         if not held or len(held) == wanted.window or current.finished:
             break
@@ -33,14 +34,15 @@ def with_stand_ins(batches: Iterator[Any], current: Pass, wanted: StandIns) -> I
         held = []
 
     due = held  # once the script has skipped all that it has had
+    is_used = False
     for turn in islice(cycle(range(len(held))), wanted.number - len(held)):
-        yield _again(held[turn])
-        if current.trained_step is not None:
+        is_used = yield from _is_used(_again(held[turn]), current)
+        if is_used:
             due = held[turn + 1 :]
             break
     is_in_step = due is held and bool(held)
     for each in due:
-        yield each.batch if current.trained_step is not None else _again(each)
+        is_used |= yield from _is_used(each.batch if is_used else _again(each), current)
     del held, due
 
     # A script that has skipped nothing counts from the wrong place, and would break off its epoch too late.
@@ -50,6 +52,20 @@ def with_stand_ins(batches: Iterator[Any], current: Pass, wanted: StandIns) -> I
             yield next(batches)
         except StopIteration:
             return
+
+
+def _is_used(batch: Any, current: Pass) -> Generator[Any, None, bool]:
+    """Hands it out. A script that builds a graph on it is not skipping, even if it then drops a loss that is NaN."""
+    graph_nodes = _graph_nodes()
+    yield batch
+    if current.first_used_step is None and _graph_nodes() != graph_nodes:
+        current.first_used_step = current.step
+    return current.trained_step is not None or current.first_used_step is not None
+
+
+def _graph_nodes() -> int:
+    """How many autograd has made in this thread."""
+    return torch.autograd._get_sequence_nr()  # noqa: SLF001  It has no public name.
 
 
 def _again(held: _Held) -> Any:

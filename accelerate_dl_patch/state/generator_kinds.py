@@ -117,3 +117,19 @@ def is_generator(value: Any) -> bool:
 
 def kind_of(generator: Any) -> Kind:
     return next(kind for kind in _KINDS if isinstance(generator, kind.type))
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """As if it had been made with `seed`."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.SeedSequence):
+        _set_sequence(generator, dict(np.random.SeedSequence(seed).state))
+    elif isinstance(generator, np.random.BitGenerator):
+        _set_bits(generator, _get_bits(type(generator)(seed)))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(np.random.RandomState(type(_bits_of_legacy(generator))(seed)).get_state(legacy=False))
+    else:
+        reseed(generator.bit_generator, seed)

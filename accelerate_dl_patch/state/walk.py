@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .generator_kinds import GENERATOR_TYPES
+from .generator_kinds import GENERATOR_TYPES, is_generator
 
 Owners = dict[str, Any]  # objects that have attributes, by path
 Slot = tuple[str, str]  # an owner's path, and the name of one of its attributes
@@ -86,6 +86,9 @@ def _slots_of(kind: type) -> dict[str, Any]:
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """A copy of what an object holds in its `__dict__` and its slots. No property runs."""
+    if isinstance(owner, functools.partial):  # Its `args` cannot be replaced, but a generator is restored in place.
+        generators = {str(place): each for place, each in enumerate(owner.args) if is_generator(each)}
+        return owner.keywords | generators
     attributes = dict(getattr(owner, "__dict__", ()))
     for name, slot in _slots_of(type(owner)).items():  # type: ignore[arg-type]
         with suppress(AttributeError):  # It is empty.
@@ -113,14 +116,18 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     if slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
         slot.__set__(owner, value)
     elif hasattr(owner, "__dict__"):
-        vars(owner)[name] = value
+        _namespace_of(owner)[name] = value
 
 
 def delete_attribute(owner: Any, name: str) -> None:
     if slot := _slots_of(type(owner)).get(name):  # type: ignore[arg-type]
         slot.__delete__(owner)
     else:
-        del vars(owner)[name]
+        del _namespace_of(owner)[name]
+
+
+def _namespace_of(owner: Any) -> dict[str, Any]:
+    return owner.keywords if isinstance(owner, functools.partial) else vars(owner)
 
 
 def is_stage(value: Any) -> bool:
@@ -136,7 +143,7 @@ def stage_of(path: str, owners: Owners) -> str:
     return next((each for each in nearest_first if each in owners and is_stage(owners[each])), path)
 
 
-_WITHOUT_OWN_STATE = (list, tuple, dict, functools.partial, types.MethodType)
+_WITHOUT_OWN_STATE = (list, tuple, dict, types.MethodType)
 
 
 def entries_of(collection: Any) -> Iterable[tuple[Any, Any]]:
