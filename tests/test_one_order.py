@@ -77,6 +77,8 @@ class Endless(Shuffling):
 
 
 class Buckets:
+    batch_size = 2
+
     def __len__(self):
         return SIZE // 2
 
@@ -86,6 +88,8 @@ class Buckets:
 
 class Nested:
     """Accelerate does not find the sampler in it, and so gives that no generator."""
+
+    batch_size = 2
 
     def __init__(self):
         self.inner = BatchSampler(SubsetRandomSampler(range(SIZE)), 2, drop_last=False)
