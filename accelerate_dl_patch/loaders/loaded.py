@@ -40,6 +40,8 @@ class Loaded:
         self._untrained = position.untrained if position.is_mid_epoch and self._scale == 1 else 0
         self._is_steered = False
         self.is_stateful = resume.continues
+        # Such a source knows no epochs: whatever the script calls its next pass, the data goes on at the position.
+        self.goes_on = source.continues_after_break and position.in_epoch is not None and not position.finished
         # If so, a plain loop begins the next epoch.
         self.is_for_skips_only = position.capped or (position.is_left_behind and not resume.continues)
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
@@ -110,7 +112,7 @@ class Loaded:
         self.epoch = self._first_epoch
 
     def _means_the_position(self, asked: int) -> bool:
-        if self.epoch not in (self.position.epoch, self._first_epoch, self.position.next_epoch):
+        if not self.goes_on and self.epoch not in (self.position.epoch, self._first_epoch, self.position.next_epoch):
             return False
         is_trusted = settings.trust_checkpoint or self.resume.outcome is Outcome.RESTART
         return is_trusted or asked in self.counts or any(claim.skipped == asked for claim in self._claims)
@@ -142,14 +144,12 @@ class Loaded:
         is_saved_epoch = self.epoch == position.epoch or position.layout is None  # Stock does not store the epoch.
         is_rebuilt_for_the_next = position.finished and self.epoch == self._first_epoch
         if not is_saved_epoch or is_rebuilt_for_the_next:
-            plan = Plan.from_top(0 if asked and self._means_the_position(asked) else asked)
-            goes_on = self.source.continues_after_break and position.in_epoch is not None and not position.finished
-            return replace(plan, resume=self.resume, seek=True) if goes_on else plan
+            return self._new_pass(0 if asked and self._means_the_position(asked) else asked)
         if asked is not None:
             return replace(self._skip(asked), is_skip=True)
         was_over = position.finished and not position.was_inside_loop
         if self.is_for_skips_only or was_over:
-            return Plan()
+            return self._new_pass(None)
         if self.skips_by_hand is not None and self._needs_the_top():
             return Plan(self.step, self.resume)  # The top of its sampler or stream is the position now.
         if self.is_stateful:
@@ -160,6 +160,10 @@ class Loaded:
         if not is_loop or stand_ins is None or self._needs_the_top():
             return self._at(0)
         return replace(self._at(goal), stand_ins=stand_ins._replace(end=position.loop.cap))
+
+    def _new_pass(self, asked: int | None) -> Plan:
+        plan = Plan.from_top(asked)
+        return replace(plan, resume=self.resume, seek=True, goes_on=True) if self.goes_on else plan
 
     def is_steered_by_script(self) -> bool:
         return self.position.is_mid_epoch and self.source.is_steered_by_script(self.position.in_epoch)

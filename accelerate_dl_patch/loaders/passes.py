@@ -43,6 +43,7 @@ class Plan:
     first_step: int = 0
     resume: Resume | None = None  # if the pass began in an earlier run
     seek: bool = False  # whether to go to that position; if not, only its order is kept
+    goes_on: bool = False  # whether it is a new pass, which only picks up the data there
     replay: int = 0  # steps that this rank reads on its own, in place of a seek
     advance: int = 0  # steps that all ranks pass over from there
     is_skip: bool = False  # whether `skip_first_batches` has asked for `first_step`
@@ -107,10 +108,11 @@ class Pass:
     def start(self, common_seed: Callable[[int], int] | None) -> None:
         plan = self.plan
         ahead = self.feed.lookahead
+        is_new_pass = plan.position is None or plan.position.epoch != self.epoch or plan.goes_on
         with self._rerun.active() if self._rerun else nullcontext():
             if ahead.reader is None:
                 ahead.open(lambda: self._open(common_seed))
-            if ahead.reader is not None and (plan.position is None or plan.position.epoch != self.epoch):
+            if ahead.reader is not None and is_new_pass:
                 ahead.reader.begin_pass(ahead.cursor)
             self._reach_first_step()
         has_skipped_the_rerun = self.rerun_until > 0 and plan.first_step >= self.rerun_until
@@ -156,7 +158,9 @@ class Pass:
             self.feed.skip(plan.advance, self._source.seeks)
         elif saved and plan.resume and plan.seek and plan.resume.exact:
             self.feed.lookahead.fill(max(saved.ahead, 1))
-            self._compare_next_batch(saved.next_batch)
+            # An earlier pass may have moved the source on. Only one that was seen not to train has lost anything.
+            if plan.resume.position.trains or not self.feed.lookahead.has_taken:
+                self._compare_next_batch(saved.next_batch)
         elif plan.seek:
             self.feed.lookahead.fill(1)
 

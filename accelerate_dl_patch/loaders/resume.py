@@ -228,7 +228,8 @@ class Resumer:
         if loaded is None or not each.plan.follows_load:
             return False
         if not loaded.position.trains:  # A peek leaves the position to the real loop.
-            return each.exhausted or each.plan.resume is None or each.step > loaded.step + 1
+            steps_beyond = each.handed_out if each.plan.seek else each.step - loaded.step
+            return each.exhausted or each.plan.resume is None or steps_beyond > 1
         # A script that fetches a whole window at once trains on the epoch's last one after the loop has ended.
         is_short = each.exhausted and each.handed_out < loaded.window
         return is_short and each.plan.first_step > 0 and not (each.plan.stand_ins and each.plan.stand_ins.fills_window)
@@ -241,7 +242,7 @@ class Resumer:
         position = loaded.position
         if position.trains:
             detour.end()
-        if loaded.epoch < position.epoch:
+        if loaded.epoch < position.epoch and not loaded.goes_on:
             self.check = None
             explain(
                 f"The checkpoint is in epoch {position.epoch}, but set_epoch({loaded.epoch}) was called, so its "

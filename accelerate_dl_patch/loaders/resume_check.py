@@ -58,6 +58,8 @@ class ResumeCheck:
             self._may_miss_evaluation = False
         self._training = self._training or sites.here()
         self._trained = current
+        if current.plan.goes_on:
+            self._is_due = False
         if not self._is_due:
             return
         position = self._position

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from accelerate_dl_patch import already_sharded
 
 from .. import library_data as make
-from ..harness import Script, alone, make_accelerator, messages, on_ranks, outcome, plain
+from ..harness import Script, alone, make_accelerator, messages, on_ranks, outcome, plain, warnings_in
 from ..library_data import ids_in
 from .conftest import BATCH, SIZE, cases, saver
 
@@ -271,3 +271,46 @@ def test_a_combined_litdata_dataset_seeks(mix, world, workers, root, tmp_path, m
     (tmp_path / "reads").unlink()
     assert on_ranks(world, resume)[0][-1].endswith("seeks straight there.")
     assert len((tmp_path / "reads").read_text()) <= everything - 16 * world
+
+
+@pytest.mark.parametrize(
+    ("trains", "style", "epoch_numbers", "cut"),
+    [
+        (True, "stateful", "go on", (1, 4)),
+        (True, "stateful", "restart", (1, 2)),
+        (True, "skip", "restart", (1, 3)),
+        (True, "skip", None, (1, 4)),
+        (False, "stateful", "go on", (1, 3)),
+        (False, "skip", "restart", (1, 3)),
+    ],
+)
+def test_energon_goes_on_whatever_the_next_pass_is_called(trains, style, epoch_numbers, cut, root, tmp_path):
+    cap = 4
+
+    def run(resumes):
+        accelerator = make_accelerator(style == "stateful")
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        loader = accelerator.prepare(make.energon(root, BATCH, 0, checkpoint_every_sec=0))
+        first_epoch, done = divmod(cut[0] * cap + cut[1], cap) if resumes else (0, 0)
+        if resumes:
+            accelerator.load_state(tmp_path)
+        log = []
+        for epoch in range(first_epoch, 4):
+            if epoch_numbers:
+                loader.set_epoch(epoch if epoch_numbers == "go on" else epoch - first_epoch)
+            active = accelerator.skip_first_batches(loader, done) if done and style == "skip" else loader
+            for step, batch in enumerate(active, done + 1):
+                if trains:
+                    accelerator.backward(model(torch.ones(1, 1)).sum())
+                log.append(((epoch, step), ids_in(batch)))
+                if (epoch, step) == cut:
+                    accelerator.save_state(tmp_path)
+                if step == cap:
+                    break
+            done = 0
+        return log
+
+    whole = alone(run, False)
+    rest, told = alone(warnings_in, run, True)
+    assert rest == [entry for entry in whole if entry[0] > cut]
+    assert told == []
