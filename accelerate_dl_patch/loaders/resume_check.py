@@ -58,7 +58,7 @@ class ResumeCheck:
             self._may_miss_evaluation = False
         self._training = self._training or sites.here()
         self._trained = current
-        if current.plan.goes_on:
+        if current.plan.goes_on and not current.plan.advance:  # Whatever its step is called, it misses nothing.
             self._is_due = False
         if not self._is_due:
             return

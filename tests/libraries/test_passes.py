@@ -314,3 +314,22 @@ def test_energon_goes_on_whatever_the_next_pass_is_called(trains, style, epoch_n
     rest, told = alone(warnings_in, run, True)
     assert rest == [entry for entry in whole if entry[0] > cut]
     assert told == []
+
+
+def test_energon_tells_of_a_skip_that_drops_batches_in_a_new_pass(root, tmp_path):
+    def run(resumes):
+        accelerator = make_accelerator()
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        loader = accelerator.prepare(make.energon(root, BATCH, 0, checkpoint_every_sec=0))
+        if resumes:
+            accelerator.load_state(tmp_path)
+            loader.set_epoch(1)
+            loader = accelerator.skip_first_batches(loader, 7)
+        for step, _ in enumerate(islice(loader, 2), 1):
+            accelerator.backward(model(torch.ones(1, 1)).sum())
+            if step == 2 and not resumes:
+                accelerator.save_state(tmp_path)
+
+    alone(run, False)
+    _, (told,) = alone(warnings_in, run, True)
+    assert "samples are lost" in told
