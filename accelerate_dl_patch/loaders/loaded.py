@@ -40,8 +40,8 @@ class Loaded:
         self._untrained = position.untrained if position.is_mid_epoch and self._scale == 1 else 0
         self._is_steered = False
         self.is_stateful = resume.continues
-        # Such a source knows no epochs: whatever the script calls its next pass, the data goes on at the position.
-        self.goes_on = source.continues_after_break and position.in_epoch is not None and not position.finished
+        # Whatever the script calls its next pass, such a source goes on at the position.
+        self.ignores_epochs = source.continues_after_break and position.in_epoch is not None and not position.finished
         # If so, a plain loop begins the next epoch.
         self.is_for_skips_only = position.capped or (position.is_left_behind and not resume.continues)
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
@@ -112,7 +112,8 @@ class Loaded:
         self.epoch = self._first_epoch
 
     def _means_the_position(self, asked: int) -> bool:
-        if not self.goes_on and self.epoch not in (self.position.epoch, self._first_epoch, self.position.next_epoch):
+        is_other_epoch = self.epoch not in (self.position.epoch, self._first_epoch, self.position.next_epoch)
+        if is_other_epoch and not self.ignores_epochs:
             return False
         is_trusted = settings.trust_checkpoint or self.resume.outcome is Outcome.RESTART
         return is_trusted or asked in self.counts or any(claim.skipped == asked for claim in self._claims)
@@ -163,7 +164,7 @@ class Loaded:
 
     def _new_pass(self, asked: int | None) -> Plan:
         plan = Plan.from_top(asked)
-        return replace(plan, resume=self.resume, seek=True, goes_on=True) if self.goes_on else plan
+        return replace(plan, resume=self.resume, seek=True, goes_on=True) if self.ignores_epochs else plan
 
     def is_steered_by_script(self) -> bool:
         return self.position.is_mid_epoch and self.source.is_steered_by_script(self.position.in_epoch)

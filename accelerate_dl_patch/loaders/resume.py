@@ -11,7 +11,9 @@ A load *arms* the loader with its position, and it stays armed until the script 
 | Any other pass                        | At the top of the saved epoch                              |
 | One of another epoch                  | At the top of that epoch. A later one disarms the loader.  |
 
-Each of them is on trial. If it ends without training it counts for nothing, and is undone (`detours.py`).
+A source that `continues_after_break` has no top of an epoch: a new pass over it picks up the data at the position.
+
+Each pass is on trial. If it ends without training it counts for nothing, and is undone (`detours.py`).
 """
 
 from dataclasses import replace
@@ -242,7 +244,7 @@ class Resumer:
         position = loaded.position
         if position.trains:
             detour.end()
-        if loaded.epoch < position.epoch and not loaded.goes_on:
+        if loaded.epoch < position.epoch and not loaded.ignores_epochs:
             self.check = None
             explain(
                 f"The checkpoint is in epoch {position.epoch}, but set_epoch({loaded.epoch}) was called, so its "
