@@ -1,11 +1,7 @@
 """The state that samplers, streams and collators keep in their attributes without declaring it.
 
-Hand-written samplers count their epochs and shuffle their lists in place. Restoring that makes them resume exactly,
-but the objects are the script's, so a load merges three versions of each: as prepared, as saved, and as it is now.
-If this run started from other values than the saved one, or the script has set a value since, the script wins.
-
-What the saved run's script had set is for this run's script to set again, which it may well do by adding to it. It is
-restored only to go on with an epoch that depended on it, and only if the script has not touched it by then.
+Hand-written samplers count their epochs and shuffle their lists in place. Restoring that makes them resume exactly.
+This follows such objects through passes, saves and loads. `merge.py` decides which saved values they get back.
 """
 
 from collections.abc import Callable, Collection
@@ -16,11 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..messages import explain
 from .changes import Attributes, Changes
 from .declared import Declared, declares_state
 from .generator_kinds import is_generator
-from .generators import EMPTY, EPOCH, Generators
+from .generators import EPOCH, Generators
+from .merge import Merge
 from .snapshot import Snapshot
 from .values import FOR_EACH_PASS, MUTABLE, Limit, measure
 from .walk import Owners, Slot, is_stage, parts_of
@@ -61,13 +57,13 @@ class ChangedAttributes:
         self._declared = {
             path: Declared(each) for path, each in self.owners.items() if declared and declares_state(each)
         }
+        self._merge = Merge(self._changes, self.generators, self._declared)
         self.were_restored = False
         self.withheld: list[Any] = []  # the generators that the latest capture has left out with their objects
 
         self._as_left: dict[Slot, int] | None = self._baseline.checksums()  # None once reading may have changed them
         self._examined: set[Slot] = set()  # all that had ever changed by the latest thorough capture
         self._set_between_passes: set[Slot] = set()
-        self._set_in_saved_run: set[Slot] = set()
 
     def _parts(self) -> Owners:
         return parts_of(self._root, lambda value: value is self._skip)
@@ -154,7 +150,7 @@ class ChangedAttributes:
 
     def _may_steer(self, slot: Slot) -> bool:
         value = self._baseline.value_of(slot)
-        is_feedback = slot in self._set_in_saved_run and isinstance(value, MUTABLE)  # such as each sample's loss
+        is_feedback = slot in self._merge.set_in_saved_run and isinstance(value, MUTABLE)  # such as each sample's loss
         is_epoch = slot[1].endswith(EPOCH) and hasattr(self.owners[slot[0]], "set_epoch")
         return self._changes.is_state(slot) and not (is_feedback or is_epoch or is_generator(value))
 
@@ -200,7 +196,7 @@ class ChangedAttributes:
         self.were_restored = True
         self._notice_the_script()
         registered = {path for path, owner in self.owners.items() if any(owner is each for each in leave)}
-        untouched = self._started_otherwise(saved) | self._changes.whole(registered)
+        untouched = self._merge.started_otherwise(saved) | self._changes.whole(registered)
         with_own_offset = {path for path, _ in self.set_by_script}
         to_load = saved.declared.keys() & self._declared.keys() - untouched - with_own_offset
         flags = {path: self._declared[path].flags() for path in to_load}
@@ -209,7 +205,7 @@ class ChangedAttributes:
         self._authors.by_reading |= self._authors.news()
 
         left_out = self._changes.whole(saved.left_out)
-        self._restore_values(saved, untouched | left_out, for_its_epoch)
+        self._merge.restore_values(saved, untouched | left_out, for_its_epoch)
         for path in to_load:
             self._declared[path].put_back_flags(flags[path], saved.declared[path].thaw())
         self._restore_generators(saved, untouched)
@@ -217,70 +213,9 @@ class ChangedAttributes:
         self._authors.is_reading = False
         self._as_left = self._baseline.checksums()
 
-    def _restore_values(self, saved: Attributes, untouched: set[str], with_the_scripts: bool) -> None:
-        authors = self._authors
-        present = self._changes.find()
-        generators = {slot for slot, state in saved.generators.items() if state != EMPTY}
-        to_reset = present.keys() - saved.slots - generators - authors.kept.keys()
-        to_reset = {slot for slot in to_reset if not self._is_declared_flag(slot)}
-        by_reading = {slot for slot in to_reset if not authors.is_only_the_scripts(slot)}
-        stuck = [slot[0] for slot in by_reading if not self._baseline.can_reset(slot, present[slot])]
-        paths = self.owners.keys() - untouched - self._changes.whole(stuck)
-
-        for slot in to_reset if with_the_scripts else by_reading:
-            if slot[0] in paths:
-                self._baseline.reset(slot, present[slot])
-                authors.descriptors.slots.discard(slot)
-        for slot, copy in authors.kept.items():
-            if copy is not None and slot in authors.by_reading and slot[0] in paths:
-                self._put(copy, copy.slots)
-        self._set_in_saved_run.update(saved.by_script)
-        slots = saved.slots if with_the_scripts else saved.slots - set(saved.by_script)
-        self._set(saved, {slot for slot in slots if slot[0] in paths and not self._began_otherwise(slot, saved)})
-
-    def _is_declared_flag(self, slot: Slot) -> bool:
-        return slot[0] in self._declared and isinstance(self._baseline.value_of(slot), bool)
-
     def _restore_generators(self, saved: Attributes, untouched: set[str]) -> None:
         self.generators.look_again(self._parts())
-        left_out = self._changes.whole(saved.left_out)
-        found = self.generators.found()
-        states = {slot: state for slot, state in saved.generators.items() if slot in found or slot[0] not in left_out}
-        own = {slot for slot in self._authors.kept if slot in found}
-        self.generators.restore({slot: state for slot, state in states.items() if slot not in own}, untouched)
-
-    def _began_otherwise(self, slot: Slot, saved: Attributes) -> bool:
-        return self._baseline.began_otherwise(slot, saved.starts.get(slot))
-
-    def _started_otherwise(self, saved: Attributes) -> set[str]:
-        """The paths of the objects that this run has built from other settings than the saved run."""
-        paths = self.generators.reseeded(saved.seeds)
-        paths |= {slot[0] for slot in saved.starts.keys() - saved.by_script if self._began_otherwise(slot, saved)}
-        with_state = {slot[0] for slot in [*saved.slots, *saved.generators] if slot[1] != EPOCH}
-        for path in paths & with_state & self.owners.keys():
-            explain(
-                f"This run's {type(self.owners[path]).__name__} has another seed or other contents than the "
-                "saved run's. It is left as the script has made it, so its order does not go on from the checkpoint. "
-                "Build it as before to resume exactly."
-            )
-        return paths | self._changes.whole(paths)
-
-    def _set(self, saved: Attributes, slots: set[Slot]) -> None:
-        """Apart from those that the script has set."""
-        slots = slots - self._authors.kept.keys()
-        if not slots:
-            return
-        self._put(saved, slots)
-        self._authors.news()
-        self._authors.by_script |= slots & set(saved.by_script)
-        self._authors.by_reading |= slots - set(saved.by_script)
-
-    def _put(self, saved: Attributes, slots: set[Slot]) -> None:
-        for slot in slots & saved.values.keys():
-            self._baseline.put(slot, saved.values[slot])
-            self._authors.descriptors.note_restored(slot, saved.values[slot])
-        for slot in slots & saved.orders.keys():
-            self._baseline.put_order(slot, saved.orders[slot])
+        self._merge.restore_generators(saved, untouched)
 
     # Reading an epoch again
 
@@ -293,21 +228,15 @@ class ChangedAttributes:
 
     def catch_up(self, rewound: dict[Slot, int], saved: Attributes) -> None:
         """What reading again has not changed, someone else had: the script's loss weights, or another loader."""
-        now = self._baseline.checksums(self._restorable(saved))
-        self._set(saved, {slot for slot, checksum in now.items() if rewound.get(slot, 0) == checksum})
+        now = self._baseline.checksums(self._merge.restorable(saved))
+        self._merge.set_values(saved, {slot for slot, checksum in now.items() if rewound.get(slot, 0) == checksum})
 
     def overrule(self, saved: Attributes, counters: bool) -> None:
         """For a reading that has got exactly as far as the saved run's. What still differs, a nested pass had done."""
         numbers = {slot for slot, value in saved.values.items() if counters and _is_number(value)}
-        self._set(saved, self._restorable(saved) & {*saved.orders, *numbers})
-        self._restore_generators(saved, self._started_otherwise(saved))
+        self._merge.set_values(saved, self._merge.restorable(saved) & {*saved.orders, *numbers})
+        self._restore_generators(saved, self._merge.started_otherwise(saved))
         self._authors.news()
-
-    def _restorable(self, saved: Attributes) -> set[Slot]:
-        self._authors.look()
-        paths = self.owners.keys() - self._started_otherwise(saved) - self._changes.whole(saved.left_out)
-        slots = saved.slots - self._authors.descriptors.slots
-        return {slot for slot in slots if slot[0] in paths and not self._began_otherwise(slot, saved)}
 
 
 def _is_number(value: Any) -> bool:
