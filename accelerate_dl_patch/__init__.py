@@ -8,11 +8,11 @@ from .errors import CheckpointError, PatchError, PatchWarning, RankError
 if TYPE_CHECKING:
     from .cli.verify import verify
     from .loaders.shard import StatefulDataLoaderShard
-    from .loaders.sharding import already_sharded, shard
     from .patching.registry import apply, revert, status
+    from .preparing.sharding import already_sharded, shard
     from .sampler import FeistelSampler
     from .saving.latest import latest_checkpoint
-    from .sources.adapted import LoaderAdapter, register_adapter
+    from .sources.adapted.adapter import LoaderAdapter, register_adapter
 
 __all__ = [
     "CheckpointError",
@@ -36,14 +36,14 @@ __all__ = [
 # say so if that does not fit.
 _LAZY = {
     "FeistelSampler": ".sampler",
-    "LoaderAdapter": ".sources.adapted",
+    "LoaderAdapter": ".sources.adapted.adapter",
     "StatefulDataLoaderShard": ".loaders.shard",
-    "already_sharded": ".loaders.sharding",
+    "already_sharded": ".preparing.sharding",
     "apply": ".patching.registry",
     "latest_checkpoint": ".saving.latest",
-    "register_adapter": ".sources.adapted",
+    "register_adapter": ".sources.adapted.adapter",
     "revert": ".patching.registry",
-    "shard": ".loaders.sharding",
+    "shard": ".preparing.sharding",
     "status": ".patching.registry",
     "verify": ".cli.verify",
 }
@@ -52,4 +52,6 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("StatefulDataLoaderShard", "shard"):  # They read data, also without `apply()`.
+        import_module(".integrations", __name__)
     return getattr(import_module(_LAZY[name], __name__), name)

@@ -9,7 +9,7 @@ import pytest
 from datasets import concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 
-from accelerate_dl_patch.sources.stream.datasets import streams
+from accelerate_dl_patch.integrations.datasets import streams
 
 from . import large_files as files
 from .test_hf_streams import Wrapper, generated, table

@@ -15,7 +15,7 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
 from accelerate_dl_patch.checkpoint import encoding
-from accelerate_dl_patch.sources.stream.datasets import streams
+from accelerate_dl_patch.integrations.datasets import streams
 from accelerate_dl_patch.state.snapshot import Snapshot
 
 from . import large_files as files

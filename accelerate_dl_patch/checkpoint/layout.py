@@ -17,8 +17,7 @@ BY_THE_DATA = "sharded by the data"  # Each rank reads a part of its own.
 DISPATCHED = "dispatched"  # Rank 0 reads for all.
 
 # `Layout.split`: how a stream was cut into the ranks' parts, where the patch can cut it that way again.
-BY_FILE = "by file"
-BY_NODE = "split_dataset_by_node"
+BY_FILE = "by file"  # as Accelerate does. A kind of stream may add ways of its own.
 
 # The key in `Layout.settings` for the workers of a loader that has them inside its pipeline, as a list of numbers.
 WORKERS = "workers"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import integrations  # noqa: F401  It adds the types of other libraries that a checkpoint may hold.
 from ..checkpoint import files
 from ..checkpoint.folder import View, judge, view_of
 from ..checkpoint.stored import as_plain

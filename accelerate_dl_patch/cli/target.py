@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..errors import PatchWarning
 from ..loaders.base import Loader
-from ..loaders.prepare import is_foreign_loader
 from ..patching.registry import apply, revert
+from ..preparing.prepare import is_foreign_loader
 from ..state.declared import declares_state
 
 Target = str | Callable[[], Any]

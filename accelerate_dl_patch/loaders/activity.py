@@ -4,14 +4,16 @@ A loader cannot tell by itself whether it is trained on, evaluated on or only pe
 every optimizer's step report here, and the loops that are open show which batches are meant.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..patches import Function
 from ..ranks import progress
 from .passes import Pass
 
@@ -73,3 +75,23 @@ def note_compiled_training() -> None:
 def watch_optimizers() -> None:
     """Those that the script has not prepared, too."""
     register_optimizer_step_pre_hook(lambda *_: note_training(is_update=True, is_joint=False))
+
+
+def noting_backward(stock: Function) -> Function:
+    @functools.wraps(stock)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        note_training(is_update=False)
+        return stock(*args, **kwargs)
+
+    return backward
+
+
+def noting_step(stock: Function) -> Function:
+    """Scripts count a step that mixed precision leaves out, although torch's optimizer never hears of it."""
+
+    @functools.wraps(stock)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        note_training(is_update=self.gradient_state.sync_gradients)
+        return stock(self, *args, **kwargs)
+
+    return step

@@ -19,7 +19,7 @@ from ..ranks import loads
 from ..ranks.lookahead import Lookahead
 from ..settings import settings
 from ..sources import source_for
-from ..sources.adapted import LoaderAdapter
+from ..sources.adapted.adapter import LoaderAdapter
 from ..sources.contract import Sharding
 from ..sources.epochs import Reach
 from ..state import rng

@@ -11,7 +11,7 @@ from accelerate.state import PartialState
 from accelerate.utils import slice_tensors
 from torch.utils.data import DataLoader
 
-from ..sources.adapted import LoaderAdapter
+from ..sources.adapted.adapter import LoaderAdapter
 from ..sources.contract import Sharding
 from . import new_options
 from .base import Loader, read_from

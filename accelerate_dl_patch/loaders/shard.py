@@ -11,7 +11,7 @@ from accelerate.utils import synchronize_rng_states
 from torch.utils.data import DataLoader
 
 from ..checkpoint.layout import INDEXED
-from ..sources.adapted import LoaderAdapter
+from ..sources.adapted.adapter import LoaderAdapter
 from ..sources.contract import Sharding
 from . import new_options
 from .base import Loader, read_from

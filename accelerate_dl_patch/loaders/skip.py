@@ -3,16 +3,17 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from . import new_options
 from .base import Loader, starting_at
 
-WrapperSkip = Callable[[Any, int], Any]  # returns None for a wrapper that it does not know
+# For each kind of wrapper around a loader: its skip, which returns None for anything else. `integrations/` fills it.
+WRAPPER_SKIPS: list[Callable[[Any, int], Any]] = []
 
 
-def patched_skip(stock: Callable[..., Any], wrappers: Sequence[WrapperSkip] = ()) -> Callable[..., Any]:
+def patched_skip(stock: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock, assigned=("__name__", "__qualname__", "__module__"))
@@ -22,7 +23,7 @@ def patched_skip(stock: Callable[..., Any], wrappers: Sequence[WrapperSkip] = ()
         steps = operator.index(num_batches)
         if steps < 0:
             raise ValueError(f"num_batches is the step to start at, so it cannot be {steps}.")
-        for skip in (_skip_our_own, *wrappers):
+        for skip in (_skip_our_own, *WRAPPER_SKIPS):
             if (rest := skip(dataloader, steps)) is not None:
                 new_options.warn_if_used(stock, given, known=("dataloader", "num_batches"))
                 return rest

@@ -1,4 +1,4 @@
-"""The replaced methods of `Accelerator` and of its optimizer. Saving and loading themselves are in `saving/`."""
+"""The replaced methods of `Accelerator` that are too small for a home of their own."""
 
 import functools
 import inspect
@@ -10,11 +10,9 @@ import torch
 from accelerate.utils import gather_object
 
 from .. import batches
-from ..backends import megatron, ulysses
 from ..loaders import new_options
-from ..loaders.activity import note_training
 from ..loaders.base import Loader
-from ..loaders.prepare import is_foreign_loader
+from ..preparing.prepare import is_foreign_loader
 from ..process import process_count
 from ..ranks.metrics import RealRows, gather_real
 
@@ -85,35 +83,3 @@ def _real_part(real_rows: RealRows, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.ndim == 0:
         return tensor
     return tensor[: real_rows(len(tensor))]
-
-
-def warning_of_back_ends(save_state: Method) -> Method:
-    """Some back ends keep a part of the position where `save_state` cannot get at it."""
-
-    @functools.wraps(save_state)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        megatron.warn_at_save(self)
-        ulysses.warn_at_save()
-        return save_state(self, *args, **kwargs)
-
-    return method
-
-
-def noting_backward(stock: Method) -> Method:
-    @functools.wraps(stock)
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        note_training(is_update=False)
-        return stock(*args, **kwargs)
-
-    return backward
-
-
-def noting_step(stock: Method) -> Method:
-    """Scripts count a step that mixed precision leaves out, although torch's optimizer never hears of it."""
-
-    @functools.wraps(stock)
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        note_training(is_update=self.gradient_state.sync_gradients)
-        return stock(self, *args, **kwargs)
-
-    return step

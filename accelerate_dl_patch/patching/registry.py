@@ -4,29 +4,28 @@ Importing the package must not import Accelerate, so `table.py` is imported only
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from ..errors import PatchError
 from ..messages import warn_once
+from ..patches import Patch, PatchGroup
 from ..settings import OnMismatch, Settings, settings
 from . import versions
 from .imports import AfterImport
 
-if TYPE_CHECKING:
-    from .table import Backend, Row
-
 
 class _Swap(NamedTuple):
+    patch: Patch
     old: Any
     new: Any
 
 
-_installed: dict["Row", _Swap] = {}
+_installed: dict[str, _Swap] = {}  # by the full name
 # Our own references to the originals stay. The rest are many modules that cannot have imported Accelerate.
 _NOT_REBOUND = frozenset({"accelerate_dl_patch", "torch", "numpy", "sympy", "pandas", "pyarrow", "scipy"})
 _waiting: list[AfterImport] = []
@@ -89,12 +88,10 @@ def _patch_accelerate(version: str) -> None:
     try:
         from . import table
 
-        misfits = table.misfits(table.ACCELERATE)
-    except (ImportError, AttributeError) as error:  # Our own modules import names from Accelerate.
-        misfits = [str(error)]
-    if misfits:
+        _check(table.ACCELERATE)
+    except (PatchError, ImportError, AttributeError) as error:  # Our own modules import names from Accelerate.
         oldest, newest = versions.tested_range("accelerate")
-        raise PatchError(f"Cannot patch accelerate {version}: {'; '.join(misfits)}. Install {oldest} to {newest}.")
+        raise PatchError(f"Cannot patch accelerate {version}: {error}. Install {oldest} to {newest}.") from error
     versions.warn_if_untested("accelerate", version)
     versions.warn_if_untested("torch", import_module("torch").__version__)
     _install(table.ACCELERATE)
@@ -107,8 +104,8 @@ def _patch_the_rest_when_imported() -> None:
     from . import table
 
     _waiting.append(AfterImport("transformers.trainer", _patch_trainer))
-    for backend in table.BACKENDS:
-        _waiting.append(AfterImport(backend.module, partial(_patch_backend, backend)))
+    for group in table.OPTIONAL:
+        _waiting.append(AfterImport(group.module, partial(_patch_group, group)))
 
 
 def _patch_trainer() -> None:
@@ -116,44 +113,49 @@ def _patch_trainer() -> None:
     from . import table
 
     version = sys.modules["transformers"].__version__
-    misfit = table.TRANSFORMERS[0].misfit() or hooks.misfit(sys.modules["transformers.trainer"].Trainer)
-    if misfit:
+    try:
+        table.TRAINER.check()
+        hooks.check(sys.modules["transformers.trainer"].Trainer)
+    except PatchError as error:
         oldest, newest = versions.tested_range("transformers")
         warn_once(
-            f"Trainer of transformers {version} is left as it is ({misfit}), so its checkpoints hold no data "
+            f"Trainer of transformers {version} is left as it is ({error}), so its checkpoints hold no data "
             f"position. Install {oldest} to {newest}."
         )
     else:
         versions.warn_if_untested("transformers", version)
-        _install(table.TRANSFORMERS)
+        _install([table.TRAINER])
 
 
-def _patch_backend(backend: "Backend") -> None:
-    from . import table
-
-    misfits = table.misfits(backend.rows)
-    if misfits:
-        warn_once(f"{misfits[0]}, so {backend.otherwise}.")
+def _patch_group(group: PatchGroup) -> None:
+    try:
+        _check(group.patches)
+    except PatchError as error:
+        warn_once(f"{error}, so {group.otherwise}.")
     else:
-        _install(backend.rows)
+        _install(group.patches)
 
 
-def _install(rows: tuple["Row", ...]) -> None:
-    swaps = {}
-    for row in rows:
-        original = row.place().get()
-        swaps[row] = _Swap(old=original, new=row.replace(original))
+def _check(patches: Iterable[Patch]) -> None:
+    for patch in patches:
+        patch.check()
+
+
+def _install(patches: Iterable[Patch]) -> None:
+    swaps = [_Swap(patch, old=patch.get(), new=patch.replace(patch.get())) for patch in patches]
     _carry_out(swaps)
-    _installed.update(swaps)
+    for swap in swaps:
+        first = _installed.get(swap.patch.full_name, swap)
+        _installed[swap.patch.full_name] = first._replace(new=swap.new)
 
 
-def _carry_out(swaps: dict["Row", _Swap]) -> None:
+def _carry_out(swaps: list[_Swap]) -> None:
     """Replace each name where it is defined, and in the modules that have imported it by name."""
     new_by_identity = {}
-    for row, swap in swaps.items():
-        row.place().set(swap.new)
-        if not row.is_method:
-            new_by_identity[id(swap.old)] = swap.new
+    for patch, old, new in swaps:
+        patch.set(new)
+        if not patch.is_method:
+            new_by_identity[id(old)] = new
     for names in _globals_of_other_modules():
         for name, value in list(names.items()):
             if id(value) in new_by_identity:
@@ -172,7 +174,7 @@ def revert() -> None:
     """Restore every name that `apply()` replaced. Loaders that were prepared in between go on working."""
     while _waiting:
         _waiting.pop().cancel()
-    _carry_out({row: _Swap(old=swap.new, new=swap.old) for row, swap in _installed.items()})
+    _carry_out([swap._replace(old=swap.new, new=swap.old) for swap in _installed.values()])
     _installed.clear()
     vars(settings).update(vars(Settings()))
 
@@ -182,6 +184,6 @@ def status() -> Status:
     return Status(
         applied=bool(_installed),
         stateful=settings.stateful,
-        patched=tuple(f"{row.module}.{row.name}" for row in _installed),
+        patched=tuple(_installed),
         versions={name: versions.installed(name) for name in versions.LIBRARIES},
     )

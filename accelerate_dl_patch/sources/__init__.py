@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .adapted import LoaderAdapter
+from .adapted.adapter import LoaderAdapter
 from .adapted.source import AdaptedSource
 from .contract import Sharding, Source
 from .indexed.source import IndexedSource

@@ -21,9 +21,9 @@ def _part(index: int) -> "Snapshot":
 
 
 _PART: Name = (__name__, _part.__name__)
-# All that a plain pickle may name. A `Key` is a pair of numbers that `datasets` keeps beside each example.
-_KEY: Name = ("datasets.builder", "Key")
-_PLAIN_NAMES = frozenset({_PART, _KEY})
+# The classes that a plain pickle may name, beside Python's own. `integrations/` fills it. Each comes with a function
+# that makes a stand-in for one use, so that a pickle cannot change the real class.
+PLAIN_CLASSES: dict[Name, Callable[[], type]] = {}
 
 
 class _Freezer(pickle.Pickler):
@@ -39,7 +39,7 @@ class _Freezer(pickle.Pickler):
             return _part, (len(self.parts) - 1,)
         if self.is_plain:
             named = value if isinstance(value, type) or value is _part else type(value)
-            self.is_plain = (named.__module__, named.__name__) in _PLAIN_NAMES
+            self.is_plain = named is _part or (named.__module__, named.__name__) in PLAIN_CLASSES
         return NotImplemented
 
 
@@ -60,20 +60,9 @@ class _PlainThawer(_Thawer):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == _PART:
             return self.parts.__getitem__
-        if (module, name) == _KEY:
-            return _maker_of_keys()
+        if (module, name) in PLAIN_CLASSES:
+            return PLAIN_CLASSES[module, name]()
         raise pickle.UnpicklingError(f"it names {module}.{name}")
-
-
-def _maker_of_keys() -> type:
-    """A class for one use, so that a pickle cannot change the real one."""
-    from datasets.builder import Key
-
-    class Maker:
-        def __new__(cls) -> Any:
-            return object.__new__(Key)
-
-    return Maker
 
 
 class Snapshot:

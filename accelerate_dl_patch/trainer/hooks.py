@@ -11,9 +11,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..errors import PatchError
 from ..ranks.board import current_board
 from ..ranks.group import Group
 from ..saving.latest import FIND_THE_LATEST, newest_complete
+from .cutter import BatchCutter
 from .resuming import Resuming
 from .saving import PREFIX, Saving
 
@@ -36,15 +38,15 @@ _CALLED = {"_evaluate": ("trial", "ignore_keys_for_eval")}
 _EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_save")  # of its callback handler
 
 
-def misfit(trainer_class: type) -> str | None:
+def check(trainer_class: type) -> None:
+    """Raises `PatchError` if the hooks do not fit it."""
     for name, parameters in (HOOKS | _CALLED).items():
         method = getattr(trainer_class, name, None)
         if method is None or not set(parameters) <= set(inspect.signature(method).parameters):
-            return f"it has no {name}({', '.join(parameters)})"
-    return None
+            raise PatchError(f"it has no {name}({', '.join(parameters)})")
 
 
-def patched_train(stock: Method) -> Method:
+def patched_train(stock: Method, cutter: BatchCutter) -> Method:
     @functools.wraps(stock)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         current_board(all_are_here=True)
@@ -52,7 +54,7 @@ def patched_train(stock: Method) -> Method:
             group = Group.of_all(FIND_THE_LATEST)
             newest = newest_complete(Path(self.args.output_dir), PREFIX, group, of_trainer=True)
             resume_from_checkpoint = True if newest is None else str(newest)
-        resuming = Resuming(self)
+        resuming = Resuming(self, cutter)
         # The later hooks are the outer ones: the draws are restored before a window notes them.
         with _hooked(self, Saving(self, resuming)), _hooked(self, resuming):
             return stock(self, resume_from_checkpoint, *args, **kwargs)

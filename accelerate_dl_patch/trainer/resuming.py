@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..backends import ulysses
 from ..checkpoint import stored
 from ..checkpoint.position import Position
 from ..errors import CheckpointError, PatchError
@@ -24,6 +23,7 @@ from ..ranks.loads import LOAD_THE_CHECKPOINT
 from ..saving.loading import Loading, Target
 from ..saving.random_states import numpy_arrays_allowed
 from ..state import rng
+from .cutter import BatchCutter
 from .resume_step import Budget, SteeredStep, Steering, steer
 from .run import Run
 
@@ -37,8 +37,9 @@ def lasting_eval_loaders(trainer: Any) -> dict[str, Loader]:
 
 
 class Resuming:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, cutter: BatchCutter) -> None:
         self._trainer = trainer
+        self.cutter = cutter
         self._stock_load_rng_state = trainer._load_rng_state
         self._begin({})
 
@@ -94,8 +95,8 @@ class Resuming:
             return
         loading.carry_out()
         self.run = stored.as_record(loading.run, Run)
-        self.steering = steer(resume, self.run, core.layout, budget, args, ulysses.parts_under(self._trainer))
-        ulysses.on_trainer_resume(core, self.run.parts_left)
+        self.steering = steer(resume, self.run, core.layout, budget, args, self.cutter.parts_under(self._trainer))
+        self.cutter.on_trainer_resume(loader, self.run.parts_left)
         core.steer(self.steering.loader_step, args.gradient_accumulation_steps)
         if self.run.processes == accelerator.num_processes:
             self._draws = loading.draws(self.run.window_rng or self.run.rng)
@@ -114,7 +115,7 @@ class Resuming:
         if (
             (loaded := self._loaded()) is not None
             and self.steering.place.steps
-            and ulysses.parts_under(self._trainer) == 1
+            and self.cutter.parts_under(self._trainer) == 1
         ):
             loaded.is_stateful = False  # Trainer will ask for the position. A callback's own pass starts at the top.
 

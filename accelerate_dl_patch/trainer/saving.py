@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends import ulysses
 from ..checkpoint import files, stored
 from ..checkpoint.position import Position
 from ..checkpoint.samples import without_samples
@@ -51,11 +50,13 @@ class Saving:
         loader = self._resuming.loader
         if loader is None:
             return stock(epoch_iterator, *args, **kwargs)
-        ulysses.before_window(epoch_iterator)
+        self._resuming.cutter.before_window(epoch_iterator)
         window = self._open_window()
         if window is None:
             position = loader.patch_core.position_later()
-            window = _Window(self._trainer.state.global_step, position, rng.capture(), ulysses.parts_left(loader))
+            window = _Window(
+                self._trainer.state.global_step, position, rng.capture(), self._resuming.cutter.parts_left(loader)
+            )
         with all_ranks_reading():
             result = stock(epoch_iterator, *args, **kwargs)
         if result[0]:
@@ -144,7 +145,7 @@ class Saving:
     def _run(self, position: Position, window: _Window | None) -> Run:
         resuming = self._resuming
         layout = position.layout
-        assert layout is not None and resuming.budget is not None
+        assert layout is not None and resuming.budget is not None and resuming.loader is not None
         samples = position.step * (layout.samples_per_step or 0)
         if position.samples and not layout.is_split_stream:  # A split stream counts only its own.
             samples = position.samples
@@ -162,7 +163,7 @@ class Saving:
             rng=rng.capture(),
             steps_per_epoch=resuming.budget.steps_per_epoch,
             surplus=resuming.steering.surplus if resuming.steering else 0,
-            parts_left=window.parts_left if window else ulysses.parts_left(resuming.loader),
+            parts_left=window.parts_left if window else resuming.cutter.parts_left(resuming.loader),
         )
 
 

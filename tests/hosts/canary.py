@@ -15,7 +15,7 @@ from accelerate_dl_patch.trainer import hooks
 
 RECORD = Path(__file__).with_name("canary.json")
 WATCHED = [
-    *(f"{row.module}:{row.name}" for row in table.ACCELERATE + table.TRANSFORMERS),
+    *(f"{row.module}:{row.name}" for row in (*table.ACCELERATE, table.TRAINER)),
     *(f"transformers.trainer:Trainer.{name}" for name in [*hooks.HOOKS, "_run_epoch", "_init_training_state"]),
     *(
         f"accelerate.data_loader:{name}"

@@ -16,7 +16,8 @@ from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accelerate_dl_patch.sources.adapted.webdataset import WebDatasetAdapter, worker
+from accelerate_dl_patch.integrations.webdataset import worker
+from accelerate_dl_patch.integrations.webdataset.adapter import WebDatasetAdapter
 
 from ..harness import Script, alone, draws, make_accelerator, messages, on_ranks, outcome
 from .conftest import saver

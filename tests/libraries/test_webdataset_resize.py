@@ -14,7 +14,7 @@ from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
 import accelerate_dl_patch
-from accelerate_dl_patch.sources.adapted.webdataset import worker
+from accelerate_dl_patch.integrations.webdataset import worker
 
 from ..data import reads
 from ..harness import Script, alone, make_accelerator, on_ranks, outcome, rank, warnings_in, world_size

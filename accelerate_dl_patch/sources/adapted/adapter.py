@@ -7,7 +7,7 @@ its library, and goes on working when the protocol gains a member.
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ...state.declared import declares_state
 from ...state.walk import attributes_of, parts_of
@@ -52,6 +52,10 @@ class LoaderAdapter:
         """Whether each rank reads its own part. If not, rank 0 dispatches. None leaves it to `dispatch_batches`."""
         return None
 
+    def loader_to_compare(self) -> DataLoader | None:
+        """If `is_sharded` is False: a loader by which the ranks can find out that the script has split the data."""
+        return None
+
     def pipeline_settings(self) -> dict[str, Any]:
         """Plain values inside the pipeline that decide what a batch is. Inside an epoch, a resume needs the same."""
         return {}
@@ -85,6 +89,30 @@ class LoaderAdapter:
 
     def stop_workers(self) -> None:
         """With `may_replay`: let go of persistent workers that the adapter runs itself, as a checkpoint is loaded."""
+
+
+ADAPTERS: list[type[LoaderAdapter]] = []  # The first that matches is used. `integrations/` adds the built-in ones.
+
+
+def register_adapter(adapter: type[LoaderAdapter]) -> type[LoaderAdapter]:
+    """Make `accelerator.prepare` use an adapter for the loaders that it matches. Works as a decorator.
+
+    Args:
+        adapter: A subclass of `LoaderAdapter`. It wins over the built-in ones, and over those registered earlier.
+
+    Raises:
+        TypeError: It is no such subclass, or does not define `matches`.
+    """
+    if not (isinstance(adapter, type) and issubclass(adapter, LoaderAdapter)):
+        raise TypeError(f"register_adapter takes a subclass of LoaderAdapter, not {adapter!r}.")
+    if adapter.matches.__func__ is LoaderAdapter.matches.__func__:  # type: ignore[attr-defined]
+        raise TypeError(f"{adapter.__name__} must define the class method matches(loader).")
+    ADAPTERS.insert(0, adapter)
+    return adapter
+
+
+def adapter_for(loader: Any) -> type[LoaderAdapter] | None:
+    return next((adapter for adapter in ADAPTERS if adapter.matches(loader)), None)
 
 
 def parts_from(whole: Any, module: str, name: str) -> list[Any]:

@@ -38,6 +38,7 @@ class StreamCopy:
         self.ended = False
         self.rewound: Any = None  # from `ChangedAttributes.rewind`
         self._kind = kind
+        self._traits = kind.traits(dataset)
         self._declared = Declared(dataset)
         self._declared_iterator = Declared(None)
         self._samples: Iterator[Any] = iter(())
@@ -101,10 +102,10 @@ class StreamCopy:
     def carry_over(self) -> Snapshot:
         """What this copy passes on to its next pass."""
         has_failed = self._declared.problem is not None or self.attributes.were_restored  # in this run or the saved one
-        keeps_own = self._kind.keeps_own_state(self.dataset) and not has_failed
+        keeps_own = self._traits.keeps_own_state and not has_failed
         ending = None
         # A state from after the end may mean "finished" or "start over". Reading up to the end again is safe.
-        if keeps_own and self.state.anchor is not None and self._kind.goes_on_from_its_end(self.dataset):
+        if keeps_own and self.state.anchor is not None and self._traits.goes_on_from_its_end:
             ending = Ending(self._epoch, self.state._replace(head=None, start=None), self.ended, self._earlier_passes())
         attributes = None if keeps_own else self.attributes.capture()
         return freeze(WorkerSnapshot(**vars(self._capture_effects()), attributes=attributes, ending=ending))

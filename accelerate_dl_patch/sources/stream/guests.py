@@ -59,5 +59,5 @@ class Host:
         if self._lanes is not None:
             return _Guest(worker_over(recipe, self._lanes[number], recipe.batching), None, draws, self._fresh_collator)
         with draws.active():  # The user's `worker_init_fn` may seed.
-            lane = OpenLane(recipe, recipe.kind.copy(recipe.dataset), number, self._workers)
+            lane = OpenLane(recipe, recipe.kind.resizer.copy(recipe.dataset), number, self._workers)
         return _Guest(StreamWorker(lane.stream, recipe.batching), lane, draws, self._fresh_collator)

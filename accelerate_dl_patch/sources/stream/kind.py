@@ -1,113 +1,87 @@
-"""What differs between kinds of stream. The defaults suit a user's own `IterableDataset`.
+"""What differs between kinds of stream, and the table of those kinds.
 
-The rest of `stream/` asks these methods, and never what a dataset is. The kinds are listed in `kinds.py`.
+The rest of `stream/` asks a `StreamKind`, and never what a dataset is. The defaults suit a user's own
+`IterableDataset`. A kind that can also finish an epoch on another number of ranks has a `Resizer` of its own.
 """
 
-import copy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...checkpoint.states import Lane
 from ...state.declared import declares_state
+from .resizer import Resizer
 
 
 class OwnSplit(NamedTuple):
-    """How a stream splits itself by rank."""
+    """How data splits itself by rank."""
 
-    cause: str
+    cause: str  # for the log. The patch can redo the split if this is among the `Resizer`'s `possible_splits`.
     ranks: int | None  # None if that does not show
 
 
 class PipeSetup(NamedTuple):
+    """For a stream that `draws_seed`."""
+
     seed: int
     rank: int
     world: int
 
 
-class FileLimit(NamedTuple):
-    """The files that one copy of a stream reads, by their numbers."""
+@dataclass(frozen=True)
+class StreamTraits:
+    """What is true of one stream for as long as it lives."""
 
-    kept: frozenset[int] | None = None  # None for all
-    fenced: frozenset[int] = frozenset()  # To pass over one of these raises `ReachedFence`.
-
-    def admits(self, number: int) -> bool:
-        return self.kept is None or number in self.kept
-
-
-class ReachedFence(GeneratorExit):
-    """A pipeline's threads may still hold this when it is closed, and Python reports any other exception there."""
+    keeps_own_state: bool  # If not, what it changes in its attributes is restored.
+    goes_on_from_its_end: bool = True  # whether its next pass may depend on how the one before ended
+    draws_seed: bool = False  # whether torch's iterator draws one more seed, which all workers and ranks share
 
 
-class FileQueue(NamedTuple):
-    """Files that are read one after the other."""
+@dataclass(frozen=True)
+class Description:
+    """By which a checkpoint knows its data."""
 
-    files: list[int]
-    begun: int  # how many of them
+    label: str  # tells apart the streams of a script
+    size: str | None = None  # something that changes with the data, for a stream that has no `len`
+    whole_size: str | None = None  # the same for all ranks' data
+    seeking_note: str | None = None  # for the log line of a resume: what a seek still has to read
 
 
 class StreamKind:
-    draws_seed = False  # whether torch's iterator draws one more seed, which all workers and ranks share
+    """Each method takes the script's dataset, or a worker's copy of it."""
+
+    resizer = Resizer()
 
     def matches(self, dataset: Any) -> bool:
+        """Whether the dataset is of this kind. It is asked about every stream, so it must not import a library."""
         return True
+
+    def traits(self, dataset: Any) -> StreamTraits:
+        return StreamTraits(keeps_own_state=declares_state(dataset))
+
+    def describe(self, dataset: Any) -> Description:
+        """It opens no file."""
+        return Description(type(dataset).__name__)
 
     def own_split(self, dataset: Any) -> OwnSplit | None:
+        """None unless the dataset gives each rank only its own part, so that `prepare` must not split it again."""
         return None
-
-    def size(self, dataset: Any) -> Any:
-        """Something that changes with the data, for a stream that has no `len`."""
-        return None
-
-    def whole_size(self, dataset: Any) -> Any:
-        """The same for all ranks' data."""
-        return None
-
-    def label(self, dataset: Any) -> str:
-        return type(dataset).__name__
-
-    def keeps_own_state(self, dataset: Any) -> bool:
-        """If not, what it changes in its attributes is restored."""
-        return declares_state(dataset)
-
-    def goes_on_from_its_end(self, dataset: Any) -> bool:
-        """Whether its next pass may depend on how the one before ended."""
-        return True
 
     def begin_pass(self, dataset: Any, setup: PipeSetup | None) -> bool:
-        """Before `iter`. Returns whether its `state_dict` can be trusted."""
+        """Called before each `iter(dataset)`. Returns whether the dataset's `state_dict` can be trusted."""
         return True
 
     def load_state(self, dataset: Any, state: Any) -> None:
+        """Make the next pass, and no later one, begin at `state`, which is from the dataset's `state_dict`."""
         dataset.load_state_dict(state)
 
-    def seeking_note(self, dataset: Any) -> str | None:
-        return None
 
-    # The order of an unseeded pipeline
+KINDS: list[StreamKind] = []  # The first that matches is used. `integrations/` fills it.
 
-    def order(self, dataset: Any) -> Any:
-        """The random states that were fixed when the stream was built."""
-        return None
 
-    def restore_order(self, dataset: Any, whole: Any, part: tuple[int, int] | None, order: Any) -> None:
-        """`dataset` is `whole`, or the `part` that was cut from it by file."""
+def kind_of(dataset: Any) -> StreamKind:
+    return next((kind for kind in KINDS if kind.matches(dataset)), StreamKind())
 
-    # Other ranks and workers
 
-    def possible_splits(self, dataset: Any, may_dispatch: bool) -> tuple[str, ...]:
-        """The values of `Layout.split` that `copy_for` can follow, the likeliest first."""
-        return ()
-
-    def copy(self, dataset: Any) -> Any:
-        """One that can be read beside the original."""
-        return copy.deepcopy(dataset)
-
-    def copy_for(self, whole: Any, lane: Lane) -> Any:
-        """A copy that gives what the lane's rank was given."""
-        return self.copy(whole)
-
-    def limit_files(self, dataset: Any, limit: FileLimit) -> None:
-        """Make a new copy keep to `limit`."""
-
-    def file_queues(self, dataset: Any, state: Any) -> list[FileQueue] | None:
-        """This worker's files, as of a `state_dict`. None if they cannot be read apart from each other."""
-        return None
+def own_split(dataset: Any) -> OwnSplit | None:
+    """Every kind is asked, because one may wrap another."""
+    splits = (kind.own_split(dataset) for kind in KINDS if kind.matches(dataset))
+    return next(filter(None, splits), None)

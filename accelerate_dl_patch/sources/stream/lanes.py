@@ -20,7 +20,8 @@ from ...state.attributes import ChangedAttributes
 from ..share import Share
 from ..workers import as_worker, worker_info
 from .copy import StreamCopy
-from .kind import FileLimit, FileQueue, PipeSetup, ReachedFence, StreamKind
+from .kind import PipeSetup, StreamKind
+from .resizer import FileLimit, FileQueue, ReachedFence
 from .worker import Batching, Goal, StreamWorker
 
 
@@ -50,8 +51,8 @@ class OpenLane:
 
     @classmethod
     def of(cls, recipe: Recipe, lane: Lane, limit: FileLimit | None) -> "OpenLane":
-        dataset = recipe.kind.copy_for(recipe.whole, lane)
-        recipe.kind.limit_files(dataset, limit or FileLimit())
+        dataset = recipe.kind.resizer.copy_for(recipe.whole, lane)
+        recipe.kind.resizer.limit_files(dataset, limit or FileLimit())
         with rng.Rerun(rng.capture()).active():  # The user's `worker_init_fn` may seed.
             opened = cls(recipe, dataset, lane.worker, lane.workers)
         opened.files = limit and limit.kept
@@ -165,7 +166,7 @@ def _file_queues(recipe: Recipe, inheritance: Inheritance) -> list[FileQueue] | 
         files = mix.files[inheritance.index]
     lane = _from_the_top(recipe, inheritance, FileLimit(files))
     with lane.as_its_worker():
-        return recipe.kind.file_queues(lane.stream.dataset, state)
+        return recipe.kind.resizer.file_queues(lane.stream.dataset, state)
 
 
 def _dataset_state(state: WorkerState) -> Any:

@@ -11,10 +11,10 @@ from typing import Any
 from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader
 
-from ...checkpoint.layout import BY_FILE, BY_NODE, BY_THE_DATA, STREAM, Layout
+from ...checkpoint.layout import BY_FILE, BY_THE_DATA, STREAM, Layout
 from ..contract import Sharding
 from ..share import Share
-from .kinds import kind_of
+from .kind import kind_of
 
 
 class StreamShape:
@@ -28,6 +28,8 @@ class StreamShape:
             self.dataset = self.stride.dataset
         self.whole = self.dataset if sharding.whole is None else sharding.whole
         self.kind = kind_of(self.dataset)
+        self.traits = self.kind.traits(self.dataset)
+        self.description = self.kind.describe(self.dataset)
         self.as_prepared = self._find_layout()
 
     @property
@@ -48,7 +50,7 @@ class StreamShape:
         )
 
     def _length(self) -> Any:
-        length = self.kind.size(self.dataset)
+        length: Any = self.description.size
         with suppress(TypeError, NotImplementedError):
             if self.sharding.measures and length is None:
                 length = len(self.dataset)
@@ -58,7 +60,8 @@ class StreamShape:
         sharding = self.sharding
         share = self.share()
         own_split = self.kind.own_split(self.dataset)
-        splits = self.kind.possible_splits(self.whole, sharding.may_dispatch)
+        whole = self.description if self.whole is self.dataset else self.kind.describe(self.whole)
+        splits = self.kind.resizer.possible_splits(self.whole, sharding.may_dispatch)
         layout = Layout(
             kind=STREAM,
             batch_size=None,
@@ -69,9 +72,9 @@ class StreamShape:
             world=share.count,
             rank=share.index,
             split_batches=self.stride is not None and self.stride.split_batches,
-            prepared_length=self.kind.whole_size(self.whole) or self._length(),
-            length_follows_epoch=hasattr(self.dataset, "set_epoch") and self.kind.size(self.dataset) is None,
-            label=self.kind.label(self.whole),
+            prepared_length=whole.whole_size or self._length(),
+            length_follows_epoch=hasattr(self.dataset, "set_epoch") and self.description.size is None,
+            label=whole.label,
             possible_splits=() if sharding.is_declared and own_split is None else splits,
         )
         if sharding.own_part is None:
@@ -80,6 +83,6 @@ class StreamShape:
         layout = replace(layout, mode=BY_THE_DATA, world=count, rank=index, elastic=False)
         if sharding.whole is not None:
             return replace(layout, split=BY_FILE)
-        if own_split == (BY_NODE, count):
-            return replace(layout, split=BY_NODE)
+        if own_split is not None and own_split.ranks == count and own_split.cause in splits:
+            return replace(layout, split=own_split.cause)
         return replace(layout, possible_splits=())

@@ -80,7 +80,7 @@ class StreamSource(Source):
         return self._attributes.are_set_unlike(thaw(start, WorkerSnapshot).attributes if start and is_known else None)
 
     def seeking_note(self) -> str | None:
-        return self._kind.seeking_note(self._dataset)
+        return self._shape.description.seeking_note
 
     # Beginning a pass
 
@@ -88,10 +88,10 @@ class StreamSource(Source):
         """The draws of torch's `iter(loader)`, in its order. Returns a DataPipe's seed."""
         generator = self.loader.generator
         launches = not self._workers.carry_on
-        seed = rng.draw_seed(generator) if self._kind.draws_seed else None
+        seed = rng.draw_seed(generator) if self._shape.traits.draws_seed else None
         if launches:
             self._workers.draw_seed()
-        if self._kind.draws_seed and launches and self.loader.num_workers:
+        if self._shape.traits.draws_seed and launches and self.loader.num_workers:
             rng.draw_seed(generator)  # drawn after the workers have got theirs
         return seed
 
@@ -125,7 +125,7 @@ class StreamSource(Source):
         reader.has_lost_the_order = has_lost_the_order
         self._choose_who_reads(reader, opening, saved, batching, setup)
         if self._shape.needs_one_order:
-            reader.shared_order = self._kind.order(self._shape.whole)
+            reader.shared_order = self._kind.resizer.order(self._shape.whole)
         return reader
 
     def _start_anew(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
@@ -207,7 +207,7 @@ class StreamSource(Source):
         self._carry_overs = ()
         if saved.began_with_workers == 0:  # Its draws are mixed with the model's, so it has to stay in this process.
             self._workers.reset(None)
-            copy = self._kind.copy(self._dataset)
+            copy = self._kind.resizer.copy(self._dataset)
             stream = StreamCopy(copy, self._kind, ChangedAttributes(copy))
             with_copy = StreamWorker(stream, batching)
             return reader.read_here(with_copy, pinner(loader))
@@ -244,14 +244,14 @@ class StreamSource(Source):
         if self._local is not None and self._local.problem is not None:
             warn_once(f"{self._local.problem}, so a resume reads the epoch again from its top.")
         seeding = self._workers.seeding if self._workers.carry_on else None
-        order = self._kind.order(self._shape.whole)
+        order = self._kind.resizer.order(self._shape.whole)
         return StreamCarryOver(seeding, lasting, self._seeder.capture(), self._seeder.seeds, order)
 
     def obstacle_to(self, resume: Resume) -> str | None:
         if not self._has_guests(resume):
             return None
         try:
-            self._kind.copy(self._shape.whole)
+            self._kind.resizer.copy(self._shape.whole)
         except Exception as error:
             return f"the epoch began with other ranks or workers, and the stream cannot be copied for them ({error})"
         return None
@@ -264,7 +264,9 @@ class StreamSource(Source):
         assert isinstance(carry_over, StreamCarryOver)
         self._seeder.restore(carry_over.generator, leave=self._seeder.reseeded(carry_over.seeds))
         if carry_over.order is not None and resume.same_data:
-            self._kind.restore_order(self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order)
+            self._kind.resizer.restore_order(
+                self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order
+            )
         has_guests = self._has_guests(resume)
         fits = len(carry_over.workers) == max(self.loader.num_workers, 1) and resume.same_data and not has_guests
         self._workers.inherit(carry_over.seeding if fits or resume.exact else None)

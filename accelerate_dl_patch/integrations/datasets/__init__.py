@@ -1,0 +1,22 @@
+"""Streams of the `datasets` library.
+
+A stream is a tree of steps: sources at the leaves, and `map`, `shuffle` and the like above them. Each step has a part
+in the stream's state. Some parts are incomplete and some are slow to restore, so the patch swaps those steps for
+subclasses that yield the same rows.
+
+    kind.py       the `StreamKind`
+    library.py    what `prepare` asks
+    streams.py    finding the streams in a dataset, and mending them
+    pipeline.py   which steps are swapped
+    tree.py       walking and copying the tree
+    shuffle.py    a shuffle buffer that keeps its content in the state
+    orders.py     the orders in which that buffer is emptied
+    rebatch.py    a miscount in the state of the step that cuts tables
+    seeking/      a source that resumes in the middle of a file
+    seeds.py      giving an unseeded stream the order of an earlier run
+    files.py      reading only some of a stream's files
+    tables.py     the script's calls of `shard` and `shuffle`, and the row order of a map-style dataset
+
+Only `kind.py`, `library.py`, `streams.py`, `tables.py` and `tree.py` may be imported before the script has imported
+`datasets`. It has no public interface for any of this, so its private names are used here, and nowhere else.
+"""

@@ -1,0 +1,129 @@
+"""Streams of the `datasets` library, on their own or inside a user's wrapper such as a packer.
+
+How such a stream is split over ranks is plain to see, and can be done again for any rank. That is what lets it resume
+in mid-epoch on other hardware.
+"""
+
+import copy
+import zlib
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from ...checkpoint.layout import BY_FILE
+from ...checkpoint.states import Lane
+from ...sources.stream.kind import Description, OwnSplit, PipeSetup, StreamKind, StreamTraits
+from ...sources.stream.resizer import FileLimit, FileQueue, Resizer
+from . import streams, tree
+from .streams import streams_in
+
+BY_NODE = "split_dataset_by_node"
+
+
+class DatasetsResizer(Resizer):
+    def possible_splits(self, dataset: Any, may_dispatch: bool) -> tuple[str, ...]:
+        is_by_node = any(stream._distributed for stream in streams_in(dataset))
+        if not streams.is_hf_stream(dataset):
+            return (BY_NODE,) if is_by_node else ()
+        # Accelerate splits by file only where it may not dispatch.
+        return (BY_NODE, BY_FILE) if is_by_node or may_dispatch else (BY_FILE, BY_NODE)
+
+    def copy(self, dataset: Any) -> Any:
+        # A stream's copy shares its functions and its data, which may be large or may not be copyable.
+        return copy.deepcopy(dataset, {id(stream): _clone(stream) for stream in streams_in(dataset)})
+
+    def copy_for(self, whole: Any, lane: Lane) -> Any:
+        dataset = self.copy(whole)
+        if lane.order is not None:
+            streams.with_seeds(dataset, lane.order)
+        for stream in streams_in(dataset):
+            if stream._distributed or stream is dataset:
+                stream._distributed = _node_split(stream, lane) if lane.split == BY_NODE else None
+        if lane.split == BY_FILE:
+            from . import files
+
+            files.keep_shard(dataset, lane.world, lane.rank)
+        return dataset
+
+    def limit_files(self, dataset: Any, limit: FileLimit) -> None:
+        if streams.is_hf_stream(dataset):  # What a wrapper makes of other files is not known.
+            from . import files
+
+            files.limit_files(dataset, limit)
+
+    def file_queues(self, dataset: Any, state: Any) -> list[FileQueue] | None:
+        if not streams.is_hf_stream(dataset):
+            return None
+        from . import files
+
+        return files.file_queues(dataset, state)
+
+    def cut_by_file(self, dataset: Any, rank: int, world: int) -> Any | None:
+        has_enough_files = streams.is_hf_stream(dataset) and dataset.n_shards >= world
+        return dataset.shard(num_shards=world, index=rank) if has_enough_files else None
+
+    def order(self, dataset: Any) -> Any:
+        seeds = streams.seeds_of(dataset)
+        return seeds if any(seeds) else None
+
+    def restore_order(self, dataset: Any, whole: Any, part: tuple[int, int] | None, order: Any) -> None:
+        if streams.seeds_of(whole) == order or not streams.with_seeds(whole, order):
+            return
+        if dataset is not whole and part is not None:  # Other files are this rank's now.
+            index, count = part
+            cut_anew = vars(whole.shard(num_shards=count, index=index))
+            vars(dataset).update({name: cut_anew[name] for name in ("_ex_iterable", "_shuffling") if name in cut_anew})
+
+
+class DatasetsKind(StreamKind):
+    resizer = DatasetsResizer()
+
+    def matches(self, dataset: Any) -> bool:
+        return bool(streams_in(dataset))
+
+    def traits(self, dataset: Any) -> StreamTraits:
+        return replace(super().traits(dataset), goes_on_from_its_end=not streams.is_hf_stream(dataset))
+
+    def describe(self, dataset: Any) -> Description:
+        pipelines = [stream._ex_iterable for stream in streams_in(dataset)]
+        names = sorted(name for pipeline in pipelines for name in _file_names(pipeline))
+        return Description(
+            label=f"{type(dataset).__name__} {zlib.crc32(repr(names).encode()):x}",
+            size=f"{dataset.n_shards} shards" if streams.is_hf_stream(dataset) else None,
+            whole_size=" and ".join(f"{pipeline.num_shards} shards" for pipeline in pipelines),
+            seeking_note=streams.seek_limits(dataset),
+        )
+
+    def own_split(self, dataset: Any) -> OwnSplit | None:
+        nodes = streams.node_count(dataset)
+        return OwnSplit(BY_NODE, nodes) if nodes > 1 else None
+
+    def begin_pass(self, dataset: Any, setup: PipeSetup | None) -> bool:
+        return streams.make_resumable(dataset)
+
+    def load_state(self, dataset: Any, state: Any) -> None:
+        streams.load_state_once(dataset, state)
+
+
+def _node_split(stream: Any, lane: Lane) -> Any:
+    if stream._distributed:  # It may have a strategy of the script's choosing.
+        return replace(stream._distributed, rank=lane.rank, world_size=lane.world)
+    return import_module("datasets.iterable_dataset").DistributedConfig(rank=lane.rank, world_size=lane.world)
+
+
+def _clone(stream: Any) -> Any:
+    clone = object.__new__(type(stream))  # `copy.copy` would give both the same attributes.
+    vars(clone).update(vars(stream), _ex_iterable=_clone_steps(stream._ex_iterable), _starting_state_dict=None)
+    return clone
+
+
+def _clone_steps(step: Any) -> Any:
+    """Each step of a pipeline keeps its state in itself."""
+    return tree.with_children(step, [_clone_steps(child) for child in tree.children(step)])
+
+
+def _file_names(pipeline: Any) -> list[str]:
+    """Without their folders, which may differ from node to node."""
+    arguments = [value for source in tree.sources(pipeline) for value in getattr(source, "kwargs", {}).values()]
+    entries = [entry for value in arguments if isinstance(value, list) for entry in value]
+    return [entry.rpartition("/")[2] for entry in entries if isinstance(entry, str)]

@@ -1,0 +1,168 @@
+"""Working out which samples a rank has yet to hand out, for a resume with other ranks, workers or batch sizes.
+
+A worker's state names all that it had left at one moment: its shuffle buffers, the rest of its shard, and its later
+shards. States are rare, so each batch in between says where its samples lay. Taking those out of the latest state
+gives what is left after any batch, and nothing has to be replayed.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...checkpoint.remainder import Piece, Remainder, in_turns
+from .plan import Plan
+from .shards import shards_of_worker
+from .state import NO_HEADER, LoaderState, Span, SweepState, WorkerState, pack_spans, unpack_pieces, unpack_spans
+from .worker import Report
+
+_NO_OFFSETS = (
+    "the WebDataset could only be replayed at that point, because a shard is compressed or damaged, or a function of "
+    "the script keeps state or draws random numbers before a shuffle"
+)
+_CHANGED_IN_WORKER = "the WebDataset's workers had other shards or stages than the training process"
+
+
+class _Account(NamedTuple):
+    """What is known of one worker."""
+
+    state: WorkerState | None = None  # its latest; None before its first batch
+    given: tuple[bytes, ...] = ()  # the packed spans of each batch since
+    is_lost: bool = False  # whether a state was due and did not come, or a sample had no span
+
+
+class Ledger:
+    """One pass's accounts. `plan` is that of the training process. With an `obstacle`, none are kept."""
+
+    def __init__(self, plan: Plan, workers: int, saved: LoaderState | None, obstacle: str | None) -> None:
+        self._plan = _with_own_shard_list(plan)
+        self._obstacle = obstacle
+        self._accounts = [_Account()] * workers
+        if saved is not None and saved.repeat is not None:
+            self._accounts = [_Account(state) for state in saved.workers]
+        self._seeds: list[Any] | None = None  # of the first worker to report
+        self._queues: dict[tuple[int, str], list[Piece]] = {}  # Ordering many shards takes a while.
+
+    def give_up(self) -> None:
+        """A function in the training process has turned out to keep state."""
+        self._obstacle = self._obstacle or _NO_OFFSETS
+
+    def note(self, report: Report) -> None:
+        if self._obstacle is not None:
+            return
+        self._seeds = self._seeds or report.shard_seeds
+        account = self._accounts[report.worker]
+        if report.state is not None:
+            account = _Account(report.state)
+        elif report.given is None or account.is_lost:
+            account = _Account(is_lost=True)
+        else:
+            account = _Account(account.state, (*account.given, report.given))
+        self._accounts[report.worker] = account
+
+    def remainder_later(self) -> Callable[[], Remainder]:
+        return partial(self._remainder, tuple(self._accounts))
+
+    def _remainder(self, accounts: tuple[_Account, ...]) -> Remainder:
+        shard_list = self._plan.shard_list
+        if self._obstacle is not None:
+            return Remainder(shard_list, obstacle=self._obstacle)
+        queues = []
+        for worker, account in enumerate(accounts):
+            left = self._left_to(worker, account)
+            if isinstance(left, str):
+                return Remainder(shard_list, obstacle=left)
+            queues.append(left)
+        return Remainder(shard_list, tuple(in_turns(queues)))
+
+    def _left_to(self, worker: int, account: _Account) -> list[Piece] | str:
+        state = account.state
+        if account.is_lost:
+            return _NO_OFFSETS
+        if state is None:
+            # A seed that differs from worker to worker is one from the clock, and then any other is as good.
+            return self._queue(worker, self._seeds) if self._seeds else _NO_OFFSETS
+        if state.outline != self._plan.outline:
+            return _CHANGED_IN_WORKER
+        if state.sweep is None:
+            return []
+        share = state.sweep.share
+        queue = self._queue(worker, state.sweep.shard_seeds) if share is None else list(unpack_pieces(share))
+        return _left_after(state.sweep, queue, unpack_spans(b"".join(account.given)))
+
+    def _queue(self, worker: int, seeds: list[Any]) -> list[Piece]:
+        """The shards that a worker began the epoch with."""
+        key = (worker, repr(seeds))
+        if key not in self._queues:
+            self._queues[key] = shards_of_worker(self._plan, seeds, worker, len(self._accounts))
+        return self._queues[key]
+
+
+def _with_own_shard_list(plan: Plan) -> Plan:
+    """The script may change its list for the next epoch before it saves this one."""
+    shard_list = copy.copy(plan.shard_stages[0])
+    shard_list.urls = list(shard_list.urls)
+    return replace(plan, shard_stages=[shard_list, *plan.shard_stages[1:]])
+
+
+def _left_after(sweep: SweepState, queue: list[Piece], given: list[Span]) -> list[Piece] | str:
+    """What `sweep` had left of `queue`, without the samples `given` since. Begun shards come first."""
+    unread = [] if sweep.tar.ended else queue[sweep.tar.shards_done :]
+    spans = [span for shuffle in sweep.shuffles for span in unpack_spans(shuffle.spans)]
+    if sweep.tar.rest is not None:
+        (rest,) = unpack_spans(sweep.tar.rest)
+        if not unread or unread[0].shard != rest.shard:
+            return _CHANGED_IN_WORKER
+        current = unread.pop(0)
+        spans += rest.and_later(unpack_spans(current.stretches or b""))
+    for piece in unread:
+        spans += unpack_spans(piece.stretches or b"")
+
+    left = _by_shard(spans)
+    gone = _by_shard(given)
+    whole = []
+    for shard, stretches in unread:
+        if stretches is None and shard in gone:  # It has been begun since the state.
+            size = gone[shard][0].shard_size
+            left[shard] = [Span(shard, size, 0, size, NO_HEADER)]
+        elif stretches is None:
+            whole.append(Piece(shard))
+    begun = []
+    for shard, shard_spans in left.items():
+        still_left = _without(_joined(shard_spans), gone[shard])
+        if still_left:
+            begun.append(Piece(shard, pack_spans(still_left)))
+    return begun + whole
+
+
+def _by_shard(spans: list[Span]) -> defaultdict[int, list[Span]]:
+    """Each shard's spans, from front to back."""
+    found = defaultdict(list)
+    for span in sorted(spans):
+        found[span.shard].append(span)
+    return found
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for span in spans:
+        if joined and joined[-1].stop == span.start:
+            joined[-1] = joined[-1]._replace(stop=span.stop)
+        else:
+            joined.append(span)
+    return joined
+
+
+def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
+    """Both lists are sorted, and each hole lies inside one of the spans."""
+    waiting = holes[::-1]
+    kept = []
+    for span in spans:
+        while waiting and waiting[-1].start < span.stop:
+            hole = waiting.pop()
+            kept.append(span._replace(stop=hole.start))
+            span = span._replace(start=hole.stop, header=NO_HEADER)
+        kept.append(span)
+    return [span for span in kept if span.start < span.stop]

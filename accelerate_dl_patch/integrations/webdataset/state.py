@@ -1,0 +1,158 @@
+"""The records that say where a WebDataset is. Their field names are the keys in a checkpoint, so they must stay.
+
+No record holds a sample or a path. Samples are named by where they lie, and shards by their place in the dataset's
+list, so a state is small and still fits after the data has been moved.
+"""
+
+import random
+import struct
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ...checkpoint.remainder import Piece
+from ...state.rng import RngState
+
+_PACKED_SPAN = struct.Struct("<IQQQI")
+_PACKED_PIECE = struct.Struct("<II")  # its shard, and the size of the stretches that follow
+NO_HEADER = 0  # `Span.header`, for a header that was not seen
+
+
+class Span(NamedTuple):
+    """A stretch of a shard that begins at a tar header, with what it takes to notice that the shard has changed."""
+
+    shard: int  # its index in the dataset's list
+    shard_size: int
+    start: int
+    stop: int
+    header: int  # a checksum of the header at `start`
+
+    def packed(self) -> bytes:
+        """Packed spans can be joined at the speed of a copy, however large the shuffle buffer is."""
+        return _PACKED_SPAN.pack(*self)
+
+    def and_later(self, stretches: list["Span"]) -> list["Span"]:
+        """What is left of a shard's `stretches`, if this is the rest of one of them."""
+        return [self, *(stretch for stretch in stretches if stretch.start >= self.stop)]
+
+
+def pack_spans(spans: list[Span]) -> bytes:
+    return b"".join(span.packed() for span in spans)
+
+
+def unpack_spans(packed: bytes) -> list[Span]:
+    return [Span(*fields) for fields in _PACKED_SPAN.iter_unpack(packed)]
+
+
+def pack_pieces(pieces: Iterable[Piece]) -> bytes:
+    """Every state of a worker holds them. As bytes they are copied at once, however many shards there are."""
+    return b"".join(
+        _PACKED_PIECE.pack(shard, len(stretches or b"")) + (stretches or b"") for shard, stretches in pieces
+    )
+
+
+def unpack_pieces(packed: bytes) -> Iterator[Piece]:
+    offset = 0
+    while offset < len(packed):
+        shard, size = _PACKED_PIECE.unpack_from(packed, offset)
+        offset += _PACKED_PIECE.size + size
+        yield Piece(shard, packed[offset - size : offset] or None)
+
+
+def pack_generator(generator: random.Random) -> bytes:
+    return array("I", generator.getstate()[1]).tobytes()
+
+
+def restore_generator(generator: random.Random, packed: bytes) -> None:
+    generator.setstate((random.Random.VERSION, tuple(array("I", packed)), None))
+
+
+@dataclass(frozen=True)
+class TarState:
+    shards_done: int
+    rest: bytes | None  # the packed span of what is left of the next shard, or of a stretch in it; None for all
+    ended: bool
+
+
+@dataclass(frozen=True)
+class ShuffleState:
+    spans: bytes  # of the samples in the buffer, in its order
+    generator: bytes
+    draining: bool  # whether its input has ended
+
+
+@dataclass(frozen=True)
+class SweepState:
+    """A place in one run through the stages."""
+
+    shard_seeds: list[Any]  # one for each stage that orders the shards
+    tar: TarState
+    shuffles: list[ShuffleState]
+    # `batched` holds the first sample of its next batch. The fields above are then from just before it took that
+    # sample, and this is what the global generators held at that moment.
+    rng_before_held: RngState | None
+    share: bytes | None = None  # packed pieces to read in place of its own shards, if the epoch began on other hardware
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SweepState":
+        share = stored.get("share")
+        return cls(
+            shard_seeds=stored["shard_seeds"],
+            tar=TarState(**stored["tar"]),
+            shuffles=[ShuffleState(**shuffle) for shuffle in stored["shuffles"]],
+            rng_before_held=stored["rng_before_held"],
+            share=pack_pieces(share) if isinstance(share, list) else share,  # Format 3 has them as a list.
+        )
+
+
+@dataclass(frozen=True)
+class RepeatState:
+    sweeps_done: int
+    items: int  # yielded in this epoch, over all sweeps
+
+
+@dataclass(frozen=True)
+class CarryOver:
+    """What a copy of the dataset keeps from one epoch to the next."""
+
+    epochs: list[int]  # of the stages that count them
+    generators: list[bytes]  # that the script has given to shuffles
+    rng: RngState | None  # a worker's global generators; None in the training process
+
+
+@dataclass(frozen=True)
+class WorkerState:
+    """Where one worker is, or the training process if there are no workers."""
+
+    outline: str  # of the pipeline that this state fits
+    carry_over: CarryOver
+    repeat: RepeatState | None  # None once the worker has no more batches in this epoch
+    sweep: SweepState | None  # None if the latest sweep has no more items
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "WorkerState":
+        return cls(
+            outline=stored["outline"],
+            carry_over=CarryOver(**stored["carry_over"]),
+            repeat=stored["repeat"] and RepeatState(**stored["repeat"]),
+            sweep=stored["sweep"] and SweepState.from_dict(stored["sweep"]),
+        )
+
+
+@dataclass(frozen=True)
+class LoaderState:
+    workers: list[WorkerState]
+    seeding: bytes | None  # the generator state that the workers' seeds were drawn from
+    repeat: RepeatState | None  # of the loader itself; None between epochs
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "LoaderState":
+        return cls(
+            workers=[WorkerState.from_dict(worker) for worker in stored["workers"]],
+            seeding=stored["seeding"],
+            repeat=stored["repeat"] and RepeatState(**stored["repeat"]),
+        )

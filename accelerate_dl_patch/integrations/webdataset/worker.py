@@ -1,0 +1,202 @@
+"""One worker's batches, with its state every few of them. Without workers, this runs in the training process.
+
+It takes the place of the script's dataset inside torch's loader, and batches and collates as torch would. That way it
+knows where a batch ends, and a state can travel to the training process together with its batch.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ...errors import CheckpointError
+from ...state import rng
+from .guests import has_guests, turns_of_guests
+from .plan import Plan, is_shuffle, plan_for
+from .repeats import Repeats
+from .state import CarryOver, LoaderState, WorkerState, pack_generator, restore_generator
+from .sweep import Sweep
+from .user_code import UserCode
+
+SNAPSHOT_EVERY = 32  # batches of all workers together, and so about the most that a resume reads again
+
+
+@dataclass(slots=True)
+class Report:
+    """Sent beside a batch. Being no container keeps torch from pinning it."""
+
+    worker: int
+    batches: int  # that this worker has made since it began or resumed the epoch
+    state: WorkerState | None
+    is_end: bool = False  # If so, no batch comes with it.
+    given: bytes | None = None  # the packed spans of the batch's samples, if no state was due and all have one
+    shard_seeds: list[Any] | None = None  # of its sweep, with its first batch
+
+
+Message = tuple[Any, Report]  # a batch, and its report
+
+
+class WorkerDataset(IterableDataset[list[Message]]):
+    """Yields the messages of each turn: one, unless it has guests."""
+
+    def __init__(self, loader: DataLoader, saved: LoaderState | None) -> None:
+        self.dataset: Any = loader.dataset
+        self._batch_size = loader.batch_size
+        self._drop_last = loader.drop_last
+        self._collate = loader.collate_fn
+        self._has_guests = has_guests(saved, loader.num_workers)
+        workers = len(saved.workers) if saved else max(loader.num_workers, 1)
+        self._snapshot_every = max(SNAPSHOT_EVERY // workers, 1)
+        self._saved = saved
+        self._user_code: UserCode | None = None  # A persistent worker keeps it, as it keeps the functions' state.
+
+    def __iter__(self) -> Iterator[list[Message]]:
+        loaded = self._saved
+        self._saved = None  # A persistent worker's next epoch starts from the top.
+        if loaded is not None and self._has_guests:
+            yield from turns_of_guests(loaded, partial(self._messages, loaded))
+            return
+        info = get_worker_info()
+        for message in self._messages(loaded, info.id if info else 0):
+            yield [message]
+
+    def _messages(self, loaded: LoaderState | None, worker: int) -> Iterator[Message]:
+        reading = self._begin(loaded, worker)
+        items = reading.items() if reading else iter(self.dataset)
+        size = self._batch_size or 1
+        batches = 0
+        ended = False
+        while not ended:
+            is_due = batches % self._snapshot_every == 0
+            if reading:
+                reading.expect_state(is_due)
+            taken = list(islice(items, size))
+            ended = len(taken) < size
+            if ended and (self._drop_last or not taken):
+                break
+            batch = self._collate(taken if self._batch_size else taken[0])
+            batches += 1
+            report = reading.report(worker, batches, ended) if reading else Report(worker, batches, None)
+            yield batch, report
+        last_state = reading.state(ended=True) if reading else None
+        yield None, Report(worker, batches, last_state, is_end=True)
+
+    def _begin(self, loaded: LoaderState | None, worker: int) -> "_Reading | None":
+        plan = plan_for(self.dataset)  # only now, because a `worker_init_fn` may have changed the dataset
+        saved = loaded.workers[worker] if loaded else None
+        in_epoch = loaded is not None and loaded.repeat is not None
+        if saved is not None and in_epoch:
+            _check_fit(saved, plan)
+        if plan is None:
+            return None
+        if saved is not None and plan.outline == saved.outline:
+            _restore_carry_over(plan, saved.carry_over)
+        if self._user_code is None:
+            self._user_code = _watch_user_code(plan, self._collate)
+        has_own_rng = self._has_guests or get_worker_info() is not None
+        return _Reading(self.dataset, plan, self._user_code, saved if in_epoch else None, has_own_rng)
+
+
+class _Reading:
+    """One epoch of one copy of the dataset."""
+
+    def __init__(
+        self, dataset: Any, plan: Plan, user_code: UserCode, saved: WorkerState | None, has_own_rng: bool
+    ) -> None:
+        self._plan = plan
+        self._has_own_rng = has_own_rng
+        self._user_code = user_code
+        self._saved = saved
+        self._repeats = Repeats(dataset, saved.repeat if saved else None)
+        self._sweep: Sweep | None = None
+        self._state_is_due = False
+
+    def items(self) -> Iterator[Any]:
+        if self._saved is not None and self._saved.repeat is None:
+            return iter(())
+        return self._repeats.items(self._begin_sweep)
+
+    def _begin_sweep(self) -> Iterator[Any]:
+        saved = self._saved
+        self._saved = None
+        if saved is not None and saved.sweep is None:
+            return iter(())
+        self._sweep = Sweep(self._plan, self._user_code, saved.sweep if saved else None)
+        self._sweep.state_is_due = self._state_is_due
+        return self._sweep.items()
+
+    def expect_state(self, is_due: bool) -> None:
+        """Say before a batch is read whether `state` will be called after it."""
+        self._state_is_due = is_due
+        if self._sweep is not None:
+            self._sweep.state_is_due = is_due
+
+    def report(self, worker: int, batches: int, ended: bool) -> Report:
+        """For the batch that has just been read."""
+        assert self._sweep is not None
+        given = self._sweep.take_given()
+        if not self._state_is_due:
+            return Report(worker, batches, None, given=given)
+        seeds = self._sweep.seeds if batches == 1 else None
+        return Report(worker, batches, self.state(ended), shard_seeds=seeds)
+
+    def state(self, ended: bool) -> WorkerState | None:
+        if self._user_code.has_changed():
+            return None
+        if ended:
+            return state_between_epochs(self._plan, self._has_own_rng)
+        assert self._sweep is not None
+        sweep = None
+        if not self._sweep.is_spent:
+            sweep = self._sweep.state()
+            if sweep is None:
+                return None
+        carry_over = _carry_over(self._plan, self._has_own_rng)
+        return WorkerState(self._plan.outline, carry_over, self._repeats.state(), sweep)
+
+
+def state_between_epochs(plan: Plan, has_own_rng: bool = False) -> WorkerState:
+    return WorkerState(plan.outline, _carry_over(plan, has_own_rng), repeat=None, sweep=None)
+
+
+def _carry_over(plan: Plan, has_own_rng: bool) -> CarryOver:
+    return CarryOver(
+        epochs=[stage.epoch for stage in plan.epoch_counters],
+        generators=[pack_generator(generator) for generator in plan.given_generators],
+        # The training process shares its generators with the model, and the loader restores those.
+        rng=rng.capture() if has_own_rng else None,
+    )
+
+
+def restore_epochs(plan: Plan, saved: CarryOver) -> None:
+    for stage, epoch in zip(plan.epoch_counters, saved.epochs, strict=True):
+        stage.epoch = epoch
+
+
+def _restore_carry_over(plan: Plan, saved: CarryOver) -> None:
+    restore_epochs(plan, saved)
+    for generator, packed in zip(plan.given_generators, saved.generators, strict=False):
+        restore_generator(generator, packed)
+    if saved.rng is not None and get_worker_info():
+        rng.restore(saved.rng)
+
+
+def _watch_user_code(plan: Plan, collate: Callable[..., Any]) -> UserCode:
+    stages = [stage for stage in plan.sample_stages if not is_shuffle(stage)]
+    tar = plan.tar
+    readers = [tar.select_files, tar.rename_files, tar.handler, tar.grouping]
+    roots = [*readers, *stages, plan.batcher, *plan.batch_stages, collate]
+    # A transform may be a method of the dataset, and lead to the stages whose state we do save.
+    return UserCode(roots, saved_elsewhere=[*plan.shard_stages, *plan.epoch_counters, tar.open_shards])
+
+
+def _check_fit(saved: WorkerState, plan: Plan | None) -> None:
+    now = plan.outline if plan else "one that can only be replayed"
+    if now != saved.outline:
+        raise CheckpointError(
+            f"The checkpoint does not fit this WebDataset: the pipeline was ({saved.outline}) and is ({now}). Resume "
+            "with the shards and stages that it was taken on, or delete its dl_position_* files to start the data anew."
+        )
