@@ -1,4 +1,4 @@
-"""The errors and the warning that users can catch or filter."""
+"""The errors and the warning. Users can catch or filter all but the last."""
 
 
 class CheckpointError(RuntimeError):
@@ -15,3 +15,10 @@ class PatchError(RuntimeError):
 
 class PatchWarning(UserWarning):
     """Something works, but not exactly or not at once."""
+
+
+class IncompatibleError(Exception):
+    """Inside the patch: why an epoch cannot go on at its position. `checkpoint/decide.py` says what follows from it.
+
+    Its text completes "The checkpoint does not fit this loader: ...".
+    """

@@ -21,18 +21,98 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..errors import CheckpointError
-from . import encoding, stored
+from . import encoding, migrate, stored
 from .position import Position
-from .records import MOST_PROCESSES, LoaderStep, Record, SaveId, record_path
 from .samples import without_samples
 
+RECORD_NAME = re.compile(r"dl_complete_rank(0|[1-9]\d*)\.json")
+
+_LONGEST_RECORD = 2**20  # bytes
+MOST_PROCESSES = 2**20
+
+
+def digest(value: Any) -> str:
+    """A short stand-in for plain values, for ranks to compare."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+class LoaderStep(NamedTuple):
+    """How far a loader is whose steps all ranks take together. 0 stands for what this rank cannot say."""
+
+    loader: int
+    trained: int  # steps that this process has trained on
+    step: int  # of an epoch that is under way
+
+    def contradicts(self, other: "LoaderStep") -> bool:
+        pairs = ((self.trained, other.trained), (self.step, other.step))
+        return self.loader == other.loader and any(ours and theirs and ours != theirs for ours, theirs in pairs)
+
+
+class SaveId(NamedTuple):
+    """Tells one save from another, although the ranks do not talk while they save."""
+
+    serial: int  # how many saves the run has made
+    places: str  # a checksum of each loader's epoch and step
+    steps: tuple[LoaderStep, ...] = ()
+
+    @classmethod
+    def of(cls, serial: int, positions: Sequence[Position], steps: Sequence[LoaderStep] = ()) -> "SaveId":
+        return cls(serial, digest([(position.epoch, position.step) for position in positions]), tuple(steps))
+
+    @classmethod
+    def from_stored(cls, stored: Sequence[Any]) -> "SaveId":
+        serial, places, steps = stored
+        return cls(int(serial), str(places), tuple(LoaderStep(*map(int, step)) for step in steps))
+
+    def is_same_save(self, other: "SaveId") -> bool:
+        if any(ours.contradicts(theirs) for ours in self.steps for theirs in other.steps):
+            return False
+        # Either may differ alone: some saves are made by one rank, and some loaders are iterated by one.
+        return self.serial == other.serial or self.places == other.places
+
+
+@dataclass(frozen=True)
+class Record:
+    """That one rank has finished a save."""
+
+    save: SaveId
+    processes: int
+    checksums: tuple[str, ...]  # of its position files
+    loaders: tuple[int, ...]  # their numbers
+    all_finished: bool  # whether it waited for all other ranks to finish too
+    time: float  # A disk that is used again may hold an older record of the same rank.
+
+
+def record_path(folder: Path, rank: int) -> Path:
+    return folder / f"dl_complete_rank{rank}.json"
+
+
+def read_record(path: Path) -> Record | None:
+    """None if it is cut short, as a kill may leave it, or is no record at all."""
+    try:
+        with path.open("rb") as file:
+            stored = json.loads(file.read(_LONGEST_RECORD))
+        if "loaders" not in stored:
+            stored = migrate.completion_record(stored)
+        record = Record(
+            save=SaveId.from_stored(stored["save"]),
+            processes=int(stored["processes"]),
+            checksums=tuple(map(str, stored["checksums"])),
+            loaders=tuple(map(int, stored["loaders"])),
+            all_finished=bool(stored["all_finished"]),
+            time=float(stored["time"]),
+        )
+    except (OSError, ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        return None
+    is_sound = 0 < record.processes <= MOST_PROCESSES and len(record.loaders) == len(record.checksums)
+    return record if is_sound else None
+
+
 POSITION_NAME = re.compile(r"dl_position_(0|[1-9]\d*)_rank(0|[1-9]\d*)\.bin")
-MARKER_NAME = re.compile(r"dl_position_unfinished_rank(\d+)")  # Formats 1 and 2 had it in place of a record.
 EARLIER = "Resume from an earlier checkpoint, or delete this one's dl_position_* files to start the data anew."
 
 _HEADER = re.compile(rb"accelerate_dl_patch (\d+) ([0-9a-f]{64})\n")
 _LONGEST_HEADER = 128
-_MOST_LOADERS = 2**20  # Formats 1 to 3 give their number, and later ones list them.
 SAMPLES_FOLDER = Path(".cache", "huggingface")  # `upload_folder` ignores it at any depth.
 
 
@@ -67,7 +147,7 @@ class PositionFile:
     loaders: tuple[int, ...]  # the numbers of those that this rank saved together
     processes: int
     run: dict[str, Any]  # what the code that saved them needs back, in stored form
-    save: SaveId | None  # None before format 4
+    save: SaveId | None  # None if the file does not say
     samples: SamplesFile | None
 
 
@@ -219,7 +299,8 @@ def parse(file: IO[bytes], path: Path) -> PositionFile:
         raise CheckpointError(f"{path} is truncated or damaged: its checksum does not match. {_remedy(path)}")
     file.seek(body_start)
     try:
-        return _from_body(encoding.read(file))
+        body = encoding.read(file)
+        return _from_body(body if header.format == stored.FORMAT else migrate.position_file(body))
     except Exception as error:
         raise CheckpointError(
             f"{path} holds objects that cannot be loaded safely. Call torch.serialization.add_safe_globals with the "
@@ -234,10 +315,10 @@ def _from_body(body: dict[str, Any]) -> PositionFile:
         raise ValueError("the number of loaders, of processes or of the save is wrong")
     return PositionFile(
         position=stored.from_dict(body["position"]),
-        loaders=tuple(range(min(loaders, _MOST_LOADERS)) if type(loaders) is int else map(int, loaders)),
+        loaders=tuple(map(int, loaders)),
         processes=int(body["processes"]),
         run=run,
-        save=SaveId.from_stored(body["save"]) if "save" in body else None,
+        save=body["save"] and SaveId.from_stored(body["save"]),
         samples=SamplesFile(str(body["samples"]), stored.from_dict(body["outline"])) if "samples" in body else None,
     )
 

@@ -1,25 +1,19 @@
 """Telling the user at a save which of the script's objects the position has had to leave out."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ..messages import warn_once
 from ..state.changes import Attributes
-from ..state.snapshot import Snapshot
 from .position import Position
-from .states import (
-    AdaptedHistory,
-    IndexedCarryOver,
-    IndexedCursor,
-    IndexedStart,
-    StreamCarryOver,
-    StreamCursor,
-    WorkerSnapshot,
-)
+from .states import WorkerSnapshot, WorkerState
 from .stored import thaw
 
 
 def warn_of_losses(position: Position) -> None:
-    lost = sorted(set(_lost_in(position)))
+    in_epoch = position.in_epoch
+    records = (position.carry_over, in_epoch and in_epoch.start, in_epoch and in_epoch.cursor)
+    lost = sorted({name for record in filter(None, records) for name in _lost_in(record)})
     if lost:
         warn_once(
             f"Reading has changed {', '.join(lost)}, which cannot be saved, so a resume does not restore the rest of "
@@ -28,27 +22,13 @@ def warn_of_losses(position: Position) -> None:
         )
 
 
-def _lost_in(position: Position) -> Iterator[str]:
-    carry_over = position.carry_over
-    cursor = position.in_epoch and position.in_epoch.cursor
-    records: list[Attributes | None] = []
-    snapshots: list[Snapshot | None] = []
-    for each in (carry_over, position.in_epoch and position.in_epoch.start):
-        if isinstance(each, AdaptedHistory):
-            records.append(each.attributes)
-        if isinstance(each, (IndexedStart, IndexedCarryOver)):
-            records.append(each.samplers)
-    if isinstance(carry_over, (IndexedCarryOver, StreamCarryOver)):
-        snapshots += carry_over.workers
-    if isinstance(cursor, IndexedCursor):
-        snapshots += cursor.workers
-    if isinstance(cursor, StreamCursor):
-        snapshots += [each for worker in cursor.workers for each in (worker.start, worker.anchor)]
-
-    for snapshot in snapshots:
-        if snapshot is not None and snapshot.is_whole:
-            worker = thaw(snapshot, WorkerSnapshot)
-            records += [worker.attributes, worker.collator]
-            yield from worker.lost
-    for record in filter(None, records):
-        yield from record.lost
+def _lost_in(record: Any) -> Iterator[str]:
+    """In one of the records of `states.py`, or in the snapshots of its workers."""
+    for value in vars(record).values():
+        if isinstance(value, Attributes):
+            yield from value.lost
+    for worker in getattr(record, "workers", ()):
+        for snapshot in (worker.start, worker.anchor) if isinstance(worker, WorkerState) else (worker,):
+            if snapshot is not None and snapshot.is_whole:
+                objects = thaw(snapshot, WorkerSnapshot)
+                yield from (*objects.lost, *_lost_in(objects))

@@ -1,16 +1,56 @@
 """The position of the last batch that a loader handed out.
 
 A loader reads ahead, and its workers further still, but a position always describes what the script has been given.
-It is plain data: `stored.py` turns it into what a checkpoint holds, and `resume.py` decides what loading it means.
+It is plain data: `stored.py` turns it into what a checkpoint holds, and `decide.py` decides what loading it means.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..state.rng import RngState
 from .layout import Layout
-from .loop import Loop
-from .states import AdaptedCursor, CarryOver, Cursor, Start, StreamCursor
+from .states import CarryOver, Cursor, Start
+
+
+class Site(NamedTuple):
+    """A statement that opens a pass. Statements are checksums of their words, and so hold no line number."""
+
+    function: str
+    statement: int
+    twin: int  # which of the function's equal statements it is
+    twins: int
+    training_statement: int  # the one in the same function that led to `backward`
+    caller: str | None  # None at the top of a module
+    calling_statement: int
+    has_grad: bool
+
+
+class Totals(NamedTuple):
+    """The counts from which a script may work out how much to skip."""
+
+    batches: int = 0  # that were trained on, in all epochs
+    updates: int = 0  # optimizer steps, in all epochs
+    epoch_updates: int = 0
+    accumulation: int = 0  # the most batches between two optimizer steps
+    length: int = 0  # the batches of the latest whole epoch
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What a run has seen of the script's training loop, for the run that resumes it.
+
+    A resumed script has to be given the right batch before it has trained on any, so it cannot be observed in time.
+    """
+
+    sites: tuple[Site, ...] = ()  # of the training loop
+    # The passes over any loader that came before the first training, by whether they lie in the loop over epochs:
+    before_epochs: tuple[Site, ...] = ()
+    in_each_epoch: tuple[Site, ...] = ()
+    totals: Totals | None = None  # None if they were not recorded
+    lead: int = 0  # batches by which the script's fetching stays ahead of its training
+    cap: int | None = None  # the step at which it broke off the epoch before
+    is_rebuilt: bool = False  # whether it prepares a new loader for each pass
 
 
 @dataclass(frozen=True)
@@ -45,7 +85,7 @@ class Position:
     carry_over: CarryOver | None = None
     in_epoch: InEpoch | None = None
     nested_epochs: int = 0  # Each whole pass inside the loop has counted as an epoch too, as on stock.
-    traded: bool | None = None  # whether a rank had run out of data, and others fed it; None if not recorded
+    traded: bool = False  # whether a rank had run out of data, and others fed it
     needs_others: bool = True  # False if every rank was known to have a batch of its own for the next step
     lacks_samples: bool = False  # whether the cursor is a mere count, because its states were left out of this copy
     # What was seen of the script's loop:
@@ -90,6 +130,9 @@ class Position:
         """A summary without the bulky states: enough to decide a resume by, and cheap to send to every rank."""
         in_epoch = self.in_epoch
         if in_epoch is not None:
-            cursor = in_epoch.cursor.outline() if isinstance(in_epoch.cursor, (StreamCursor, AdaptedCursor)) else None
+            cursor = in_epoch.cursor and in_epoch.cursor.outline()
             in_epoch = replace(in_epoch, rng=(), start=None, cursor=cursor, padding=None)
         return replace(self, in_epoch=in_epoch, carry_over=None)
+
+
+Saved = Mapping[int, Position | None]  # by the rank that saved it; None for a rank that is known to have left none

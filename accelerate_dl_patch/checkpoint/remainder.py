@@ -1,7 +1,7 @@
 """What a rank has yet to hand out of an epoch, named by shards and by stretches of them.
 
 A library's own state fits only the ranks, workers and batch size that it was taken with. A remainder says nothing of
-those, so anyone can read it. `redeal.py` gives the remainders of the old ranks to the new ones.
+those, so anyone can read it. `reshard/shards.py` gives the remainders of the old ranks to the new ones.
 """
 
 from collections.abc import Iterable, Sequence

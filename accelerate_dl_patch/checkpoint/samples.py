@@ -5,8 +5,10 @@ holds cannot be known, so it counts as samples unless it is nothing but single n
 still leads to the same place, by reading the data again.
 """
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from ..state.changes import Attributes
 from ..state.generator_kinds import GENERATOR_TYPES
 from ..state.snapshot import Snapshot
 from ..state.values import measure
-from .position import InEpoch, Padding, Position
+from .position import Position
 from .states import (
     AdaptedCursor,
     AdaptedHistory,
@@ -27,6 +29,8 @@ from .states import (
     WorkerState,
 )
 from .stored import freeze, thaw
+
+T = TypeVar("T")
 
 _NO_SAMPLES = (type(None), int, float, np.number, np.bool_, range, *GENERATOR_TYPES)
 
@@ -54,150 +58,54 @@ def _is_public_anchor(anchor: Snapshot | None) -> bool:
     if not anchor.is_whole or anchor.parts:
         return False
     worker = thaw(anchor, WorkerSnapshot)
-    return (
-        _is_counters(worker.dataset) and _is_counters(worker.iterator) and _public(worker.collator) is worker.collator
-    )
+    has_public_collator = _public(worker.collator) is worker.collator
+    return has_public_collator and _is_counters(worker.dataset) and _is_counters(worker.iterator)
 
 
 def without_samples(position: Position) -> Position:
-    """`position` itself if it holds none."""
-    if position.layout is not None and not position.layout.state_may_hold_samples:
-        return _with_public_attributes(position)
-    remover = _Remover(position)
-    public = replace(position, carry_over=remover.carry_over(), in_epoch=remover.in_epoch())
-    if not remover.has_removed:
+    """`position` itself if it holds none. Each function below keeps to that too."""
+    trusted = position.layout is not None and not position.layout.state_may_hold_samples
+
+    def public(record: Any, epochs: int) -> Any:
+        if isinstance(record, AdaptedHistory):
+            record = _with(record, attributes=_public(record.attributes))
+            return record if trusted else _history(record, epochs)
+        return record if trusted or type(record) not in _PUBLIC_FORMS else _PUBLIC_FORMS[type(record)](record)
+
+    position = _with(position, carry_over=public(position.carry_over, position.next_epoch))
+    whole = position.in_epoch
+    if whole is None:
         return position
-    return replace(public, lacks_samples=position.lacks_samples or remover.has_removed_the_place)
+    padding = whole.padding and _with(whole.padding, head=None)
+    cursor = public(whole.cursor, position.epoch)
+    in_epoch = _with(whole, start=public(whole.start, position.epoch), cursor=cursor, padding=padding)
+    has_lost_the_place = whole.cursor is not None and whole.cursor.can_seek and not cursor.can_seek
+    return _with(position, in_epoch=in_epoch, lacks_samples=position.lacks_samples or has_lost_the_place)
 
 
-def _with_public_attributes(position: Position) -> Position:
-    """For a library whose own states hold no samples."""
-    carry_over = _public_history(position.carry_over)
-    in_epoch = position.in_epoch and _without_padding(position.in_epoch)
-    if in_epoch is not None and (start := _public_history(in_epoch.start)) is not in_epoch.start:
-        in_epoch = replace(in_epoch, start=start)
-    if carry_over is position.carry_over and in_epoch is position.in_epoch:
-        return position
-    return replace(position, carry_over=carry_over, in_epoch=in_epoch)
-
-
-def _public_history(record: Any) -> Any:
-    if not isinstance(record, AdaptedHistory):
+def _with(record: Any, **fields: Any) -> Any:
+    if all(getattr(record, name) is value for name, value in fields.items()):
         return record
-    attributes = _public(record.attributes)
-    return record if attributes is record.attributes else replace(record, attributes=attributes)
+    return record._replace(**fields) if hasattr(record, "_replace") else replace(record, **fields)
 
 
-def _without_padding(in_epoch: InEpoch) -> InEpoch:
-    has_rows = in_epoch.padding is not None and in_epoch.padding.head is not None
-    return replace(in_epoch, padding=Padding(None)) if has_rows else in_epoch
-
-
-class _Remover:
-    def __init__(self, position: Position) -> None:
-        self._position = position
-        self.has_removed = False
-        self.has_removed_the_place = False
-
-    def carry_over(self) -> Any:
-        carry_over = self._position.carry_over
-        if isinstance(carry_over, StreamCarryOver):
-            return replace(carry_over, workers=tuple(map(self._inheritance, carry_over.workers)))
-        if isinstance(carry_over, AdaptedHistory):
-            return self._history(carry_over, self._position.next_epoch)
-        if isinstance(carry_over, IndexedCarryOver) and not _is_public(carry_over.dataset):
-            self.has_removed = True
-            carry_over = replace(carry_over, dataset=None)
-        return self._with_public_workers(carry_over)
-
-    def _with_public_workers(self, record: Any) -> Any:
-        """Of map-style data. The sampler gives the right samples without the dataset's own state."""
-        if not isinstance(record, (IndexedStart, IndexedCursor, IndexedCarryOver)):
-            return record
-        if not isinstance(record, IndexedCursor):
-            samplers = _public_of_samplers(record.samplers)
-            self.has_removed |= samplers is not record.samplers
-            record = replace(record, samplers=samplers)
-        return replace(record, workers=tuple(map(self._without_dataset, record.workers)))
-
-    def _without_dataset(self, snapshot: Snapshot | None) -> Snapshot | None:
-        if snapshot is None or _is_public_anchor(snapshot):
-            return snapshot
-        self.has_removed = True
-        if not snapshot.is_whole:
-            return None
-        worker = thaw(snapshot, WorkerSnapshot)
-        dataset = worker.dataset if _is_counters(worker.dataset) else None
-        return freeze(replace(worker, dataset=dataset, collator=_public(worker.collator)))
-
-    def in_epoch(self) -> InEpoch | None:
-        if self._position.in_epoch is None:
-            return None
-        in_epoch = _without_padding(self._position.in_epoch)
-        self.has_removed |= in_epoch is not self._position.in_epoch
-        cursor = in_epoch.cursor
-        if isinstance(cursor, StreamCursor):
-            return replace(in_epoch, cursor=self._stream_cursor(cursor))
-        if isinstance(in_epoch.start, AdaptedHistory):
-            in_epoch = replace(in_epoch, start=self._history(in_epoch.start, self._position.epoch))
-        if isinstance(cursor, AdaptedCursor) and not _is_public(cursor.place.anchor):
-            self.has_removed = self.has_removed_the_place = True
-            return replace(in_epoch, cursor=cursor.replayable())
-        return replace(
-            in_epoch, start=self._with_public_workers(in_epoch.start), cursor=self._with_public_workers(cursor)
-        )
-
-    def _stream_cursor(self, cursor: StreamCursor) -> StreamCursor:
-        keeps_anchors = all(_is_public_anchor(state.anchor) for state in cursor.workers)
-        self.has_removed_the_place = not keeps_anchors
-        self.has_removed |= not keeps_anchors or any(state.head is not None for state in cursor.workers)
-        workers = []
-        for state in cursor.workers:
-            kept = state._replace(head=None) if keeps_anchors else WorkerState(state.samples)
-            workers.append(kept._replace(start=self._inheritance(state.start)))
-        return replace(cursor, workers=tuple(workers))
-
-    def _inheritance(self, snapshot: Snapshot | None) -> Snapshot | None:
-        """What one copy of a stream passes on from one epoch to the next."""
-        if snapshot is None:
-            return None
-        if not snapshot.is_whole:
-            self.has_removed = True
-            return None
-        worker = thaw(snapshot, WorkerSnapshot)
-        attributes = _public(worker.attributes)
-        collator = _public(worker.collator)
-        ending = worker.ending
-        if ending is not None and not _is_public_anchor(ending.state.anchor):
-            ending = ending._replace(state=WorkerState(ending.state.samples))
-        if attributes is worker.attributes and collator is worker.collator and ending is worker.ending:
-            return snapshot
-        self.has_removed = True
-        return freeze(replace(worker, attributes=attributes, collator=collator, ending=ending))
-
-    def _history(self, history: AdaptedHistory, epochs: int) -> AdaptedHistory:
-        """In place of the library's state, the `epochs` that led to it are read again."""
-        if (public := _public_history(history)) is not history:
-            self.has_removed = True
-            history = public
-        if history.origin is not None and not _is_public(history.origin.anchor):
-            self.has_removed = True
-            history = replace(history, origin=history.origin._replace(anchored=0, anchor=None))
-        if _is_public(history.between):
-            return history
-        self.has_removed = True
-        return replace(history, between=None, passes=tuple((epoch, None) for epoch in range(epochs)))
+def _each(change: Callable[[T], T], entries: tuple[T, ...]) -> tuple[T, ...]:
+    changed = tuple(map(change, entries))
+    return entries if all(map(operator.is_, changed, entries)) else changed
 
 
 def _public(attributes: Attributes | None) -> Attributes | None:
-    """Of objects that samples pass through. `attributes` itself if it holds none."""
+    """Of objects that samples pass through."""
     if attributes is None:
         return None
     private = [slot for slot, value in attributes.values.items() if not _is_counter(value)]
     return attributes.without(private) if private else attributes
 
 
-def _public_of_samplers(attributes: Attributes) -> Attributes:
+# Map-style data. The sampler gives the right samples without the dataset's own state.
+
+
+def _samplers(attributes: Attributes) -> Attributes:
     """The numbers that a sampler works out are indices. Its text, or a list that the script fills, may be data."""
     private = [
         slot
@@ -205,3 +113,68 @@ def _public_of_samplers(attributes: Attributes) -> Attributes:
         if measure(value).has_text or (slot in attributes.by_script and not _is_counter(value))
     ]
     return attributes.without(private) if private else attributes
+
+
+def _fetcher(snapshot: Snapshot | None) -> Snapshot | None:
+    if snapshot is None or _is_public_anchor(snapshot):
+        return snapshot
+    if not snapshot.is_whole:
+        return None
+    worker = thaw(snapshot, WorkerSnapshot)
+    dataset = worker.dataset if _is_counters(worker.dataset) else None
+    return freeze(replace(worker, dataset=dataset, collator=_public(worker.collator)))
+
+
+def _indexed_start(start: IndexedStart | IndexedCarryOver) -> Any:
+    return _with(start, samplers=_samplers(start.samplers), workers=_each(_fetcher, start.workers))
+
+
+def _indexed_carry_over(carry_over: IndexedCarryOver) -> IndexedCarryOver:
+    return _with(_indexed_start(carry_over), dataset=carry_over.dataset if _is_public(carry_over.dataset) else None)
+
+
+# Streams
+
+
+def _stream_cursor(cursor: StreamCursor) -> StreamCursor:
+    keeps_anchors = all(_is_public_anchor(state.anchor) for state in cursor.workers)
+
+    def public(state: WorkerState) -> WorkerState:
+        start = _inherited(state.start)
+        return _with(state, head=None, start=start) if keeps_anchors else WorkerState(state.samples, start=start)
+
+    return _with(cursor, workers=_each(public, cursor.workers))
+
+
+def _inherited(snapshot: Snapshot | None) -> Snapshot | None:
+    """What one copy of a stream passes on from one epoch to the next."""
+    if snapshot is None or not snapshot.is_whole:
+        return None
+    worker = thaw(snapshot, WorkerSnapshot)
+    ending = worker.ending
+    if ending is not None and not _is_public_anchor(ending.state.anchor):
+        ending = ending._replace(state=WorkerState(ending.state.samples))
+    public = _with(worker, attributes=_public(worker.attributes), collator=_public(worker.collator), ending=ending)
+    return snapshot if public is worker else freeze(public)
+
+
+# Other libraries' loaders
+
+
+def _history(history: AdaptedHistory, epochs: int) -> AdaptedHistory:
+    """In place of the library's state, the `epochs` that led to it are read again."""
+    if history.origin is not None and not _is_public(history.origin.anchor):
+        history = replace(history, origin=history.origin._replace(anchored=0, anchor=None))
+    if _is_public(history.between):
+        return history
+    return replace(history, between=None, passes=tuple((epoch, None) for epoch in range(epochs)))
+
+
+_PUBLIC_FORMS: dict[type, Callable[[Any], Any]] = {
+    IndexedStart: _indexed_start,
+    IndexedCursor: lambda cursor: _with(cursor, workers=_each(_fetcher, cursor.workers)),
+    IndexedCarryOver: _indexed_carry_over,
+    StreamCursor: _stream_cursor,
+    StreamCarryOver: lambda carry_over: _with(carry_over, workers=_each(_inherited, carry_over.workers)),
+    AdaptedCursor: lambda cursor: cursor if _is_public(cursor.place.anchor) else cursor.replayable(),
+}

@@ -93,8 +93,13 @@ class IndexedCursor:
     read_log: list[LogEntry]
     anchor: SamplerAnchor | None = None
 
+    can_seek = True  # by the count alone
+
     def replayable(self) -> "IndexedCursor":
         return replace(self, workers=(), anchor=None)
+
+    def outline(self) -> None:
+        """No rank needs any of another's."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +179,10 @@ class StreamCursor:
     began_with_workers: int | None = None
     lanes: tuple[tuple[Lane, ...], ...] | None = None  # what each of `workers` reads, if the ranks have changed
 
+    @property
+    def can_seek(self) -> bool:
+        return any(state.anchor for state in self.workers)
+
     def replayable(self) -> "StreamCursor":
         if self.lanes is not None:  # Their samples were counted only from where they changed hands.
             raise CheckpointError("A stream that has changed hands in mid-epoch cannot be replayed.")
@@ -228,6 +237,10 @@ class AdaptedCursor:
     samples: None = None  # The patch sees only batches.
     remainder: Remainder | None = None  # if the adapter can name it
     is_redealt: bool = False  # whether the epoch began with other ranks, workers or batch sizes
+
+    @property
+    def can_seek(self) -> bool:
+        return self.place.anchor is not None
 
     def replayable(self) -> "AdaptedCursor":
         return replace(self, place=self.place._replace(anchored=0, anchor=None))

@@ -1,7 +1,7 @@
-"""The one place that knows the keys under which a position is stored.
+"""Turning a position into plain values, and back.
 
-A dataclass is stored as a dict and a named tuple as a tuple, guided by their type annotations. A key is the field's
-name unless `_KEYS` says otherwise. A field that an older format lacks takes its default, which is the whole migration.
+A dataclass is stored as a dict under the names of its fields, and a named tuple as a tuple. Their type annotations
+guide both ways. A dict with other keys than the fields is from an older format, and goes through `migrate.py`.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from ..errors import CheckpointError
 from ..messages import warn_once
 from ..state.snapshot import Snapshot
-from . import states
+from . import migrate, states
 from .codecs import checked
 from .encoding import decode, encode
 from .layout import INDEXED, STREAM, Layout
@@ -26,24 +26,9 @@ Convert = Callable[[Any], Any]
 FORMAT = 4
 _FORMAT_KEY = "accelerate_dl_patch_format"
 _RANKS_KEY = "accelerate_dl_patch_ranks"  # only in memory
-_KEYS = {
-    "Position.carry_over": "carry",
-    "Position.in_epoch": "under_way",
-    "InEpoch.cursor": "place",
-    "InEpoch.padding": "feed",
-    "WorkerSnapshot.attributes": "drift",
-    "IndexedStart.workers": "readers",
-    "IndexedCursor.workers": "readers",
-    "IndexedCursor.order_log": "order_tape",
-    "IndexedCursor.read_log": "read_tape",
-    "IndexedCarryOver.workers": "readers",
-    "StreamCursor.workers": "readers",
-    "StreamCursor.rng_log": "tape",
-    "StreamCarryOver.workers": "readers",
-    "AdaptedHistory.attributes": "drift",
-    "AdaptedCursor.place": "mark",
-    "AdaptedCursor.rng_log": "tape",
-}
+_BESIDE_THE_FIELDS = (_FORMAT_KEY, _RANKS_KEY, "_num_yielded", "_iterator_finished")
+
+# Which of the records in `states.py` each `Layout.kind` has. None stands for any other library.
 _RECORDS_OF_KIND = {
     INDEXED: (states.IndexedStart, states.IndexedCursor, states.IndexedCarryOver),
     STREAM: (states.StreamStart, states.StreamCursor, states.StreamCarryOver),
@@ -72,8 +57,9 @@ def to_dict(position: Position) -> dict[str, Any]:
 def from_dict(state: Mapping[str, Any]) -> Position:
     check_format(state[_FORMAT_KEY])
     try:
+        fields = {key: value for key, value in state.items() if key not in _BESIDE_THE_FIELDS}
         kind = state["layout"] and state["layout"]["kind"]
-        position: Position = _reader(Position, kind if kind in _RECORDS_OF_KIND else None)(decode(dict(state)))
+        position: Position = _reader(Position, kind if kind in _RECORDS_OF_KIND else None)(decode(fields))
         if type(position.epoch) is not int or type(position.step) is not int or position.step < 0:
             raise ValueError(f"epoch {position.epoch!r}, step {position.step!r}")
     except Exception as error:
@@ -134,29 +120,24 @@ def _holds_records(hint: Any) -> bool:
     return _is_record(hint) or any(map(_holds_records, typing.get_args(hint)))
 
 
-def _fields(kind: Any) -> list[tuple[str, str, Any]]:
-    """Each field's name, key and type."""
-    hints = typing.get_type_hints(kind)
-    return [(name, _KEYS.get(f"{kind.__name__}.{name}", name), hint) for name, hint in hints.items()]
-
-
 def _same(value: Any) -> Any:
     return value
 
 
 def _write_nested(value: Any) -> Any:
-    """A record, a tuple of them, or None."""
-    if type(value) is tuple:
-        return tuple(map(_write_nested, value))
+    """A record, a tuple or a list of them, or None."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_write_nested, value))
     return None if value is None else as_plain(value)
 
 
 @cache
 def _writer(kind: Any) -> Convert:
-    fields = [(name, key, _write_nested if _holds_records(hint) else _same) for name, key, hint in _fields(kind)]
+    hints = typing.get_type_hints(kind)
+    fields = [(name, _write_nested if _holds_records(hint) else _same) for name, hint in hints.items()]
     if _is_named_tuple(kind):
-        return lambda record: tuple(write(getattr(record, name)) for name, _, write in fields)
-    return lambda record: {key: write(getattr(record, name)) for name, key, write in fields}
+        return lambda record: tuple(write(getattr(record, name)) for name, write in fields)
+    return lambda record: {name: write(getattr(record, name)) for name, write in fields}
 
 
 @cache
@@ -169,15 +150,17 @@ def _reader(hint: Any, source_kind: str | None) -> Convert:
         (chosen,) = [option for option in options if len(options) == 1 or option in _RECORDS_OF_KIND[source_kind]]
         read_chosen = _reader(chosen, source_kind)
         return lambda value: None if value is None else read_chosen(value)
-    if typing.get_origin(hint) is tuple:
+    if (sequence := typing.get_origin(hint)) in (tuple, list):
         read_entry = _reader(typing.get_args(hint)[0], source_kind)
-        return lambda entries: tuple(map(read_entry, checked(entries, (tuple, list))))
-    fields = [(name, key, _reader(inner, source_kind)) for name, key, inner in _fields(hint)]
+        return lambda entries: sequence(map(read_entry, checked(entries, (tuple, list))))
+
+    readers = {name: _reader(inner, source_kind) for name, inner in typing.get_type_hints(hint).items()}
     if _is_named_tuple(hint):
-        return lambda entries: hint(*(read(entry) for (_, _, read), entry in zip(fields, entries, strict=False)))
+        return lambda entries: hint(*(read(entry) for read, entry in zip(readers.values(), entries, strict=False)))
 
     def read_dataclass(stored: Any) -> Any:
-        checked(stored, Mapping)
-        return hint(**{name: read(stored[key]) for name, key, read in fields if key in stored})
+        if checked(stored, Mapping).keys() != readers.keys():
+            stored = migrate.record(hint.__name__, stored)
+        return hint(**{name: read(stored[name]) for name, read in readers.items() if name in stored})
 
     return read_dataclass

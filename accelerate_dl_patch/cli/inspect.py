@@ -10,12 +10,11 @@ from typing import Any
 
 from .. import integrations  # noqa: F401  It adds the types of other libraries that a checkpoint may hold.
 from ..checkpoint import files
-from ..checkpoint.folder import View, judge, view_of
 from ..checkpoint.stored import as_plain
 from ..errors import CheckpointError
 from ..ranks.group import Group
 from ..saving.positions import SavedPositions
-from ..saving.survey import TRAINER_STATE, lacks_trainer_state
+from ..saving.survey import TRAINER_STATE, View, judge, lacks_trainer_state, view_of
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class Prepared:
         """Whether the loop that is running got to its first batch by reading the epoch again."""
         if isinstance(self.loader, Loader):
             reader = self.loader.patch_core.progress.open[-1].reader
-            return reader is not None and reader.replays
+            return reader is not None and reader.facts.replays
         dataset = getattr(self.loader, "dataset", None)
         return skipped > 0 and isinstance(dataset, IterableDataset) and not declares_state(dataset)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import RankError
 from ..process import is_distributed
-from ..sources.contract import REPLAY_ADVICE
+from ..sources.replay import REPLAY_ADVICE
 from .ranks import run_on_ranks
 from .report import Verification
 from .resize import Resize

@@ -1,7 +1,8 @@
 """What the sharding and the dispatching loader have in common: the loop, and stock's interface.
 
 The loop takes steps from a feed and hands them out. `resume.py` plans where each pass begins, and `core.py` saves
-and loads.
+and loads. Like Accelerate's own loaders, these fake their `__class__` and pass unknown attributes on to the
+`DataLoader` inside, because scripts have come to rely on that.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,25 +12,71 @@ from functools import wraps
 from typing import Any
 
 from accelerate.state import GradientState
+from torch.utils.data import DataLoader
 
 from ..batches import guess_rows, to_device
 from ..checkpoint import stored
 from ..messages import begin_resume, warn_once
 from ..ranks import loads
-from ..ranks.lookahead import Lookahead
+from ..ranks.feed import Lookahead
 from ..settings import settings
 from ..sources import source_for
 from ..sources.adapted.adapter import LoaderAdapter
+from ..sources.adapted.source import AdaptedSource
 from ..sources.contract import Sharding
 from ..sources.epochs import Reach
 from ..state import rng
 from . import sites
-from .activity import note_compiled_training
 from .core import LoaderCore
-from .facade import Facade, as_torchdata
-from .passes import Opener, Pass, Plan
+from .habits import note_compiled_training
+from .passes import Pass, Plan
+from .sites import Opener
 from .spread import Spread
-from .stand_ins import with_stand_ins
+from .trial import with_stand_ins
+
+_FORWARDED = frozenset({"collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
+
+
+class _StandsInForStock(type):
+    """Loaders that were prepared before `apply()` still count as instances of the rebound names."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return super().__instancecheck__(instance) or type(instance) is vars(cls).get("_stock")
+
+
+class Facade(metaclass=_StandsInForStock):
+    base_dataloader: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(vars(self).get("base_dataloader", self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "base_dataloader":
+            raise AttributeError(name)
+        return getattr(self.base_dataloader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.base_dataloader if name in _FORWARDED else self, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self),), {**vars(self), "gradient_state": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, gradient_state=GradientState())
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def as_torchdata(loader: DataLoader) -> DataLoader:
+    """The same loader as a `StatefulDataLoader`, which scripts check for. That constructor would swap the samplers."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    stateful = StatefulDataLoader([])
+    vars(stateful).update(vars(loader))
+    return stateful
 
 
 class Loader(Facade):
@@ -139,7 +186,7 @@ class Loader(Facade):
         source = core.source
         previous = core.progress.latest
         lookahead = Lookahead()
-        if source.continues_after_break and previous is not None and not previous.finished:
+        if source.traits.continues_after_break and previous is not None and not previous.finished:
             lookahead = previous.feed.lookahead
         feed = core.spread.feed(source, lookahead, plan, self._drop_last)
         # Every rank has to take part, whether it resumes or not. One that does keeps the draws that it has loaded.
@@ -162,7 +209,7 @@ class Loader(Facade):
     def _close_pass(self, left: Pass) -> None:
         core = self.patch_core
         note_compiled_training()
-        if left.finished or not core.source.continues_after_break:
+        if left.finished or not core.source.traits.continues_after_break:
             left.feed.lookahead.close()
         left.feed.close()
         core.resumer.close(left)
@@ -191,7 +238,7 @@ class Loader(Facade):
 
     def set_epoch(self, epoch: int) -> None:
         core = self.patch_core
-        core.progress.set_epoch(epoch, core.source.continues_after_break)
+        core.progress.set_epoch(epoch, core.source.traits.continues_after_break)
         core.resumer.set_epoch(epoch)
         core.source.set_epoch(epoch, Reach.ALL)
         core.has_been_told_an_epoch = True
@@ -226,8 +273,8 @@ class Loader(Facade):
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
-        core = vars(self).get("patch_core")
-        if name not in getattr(getattr(core, "source", None), "state_methods", ()):
+        source = getattr(vars(self).get("patch_core"), "source", None)
+        if not (isinstance(source, AdaptedSource) and name in source.state_methods):
             return found
 
         @wraps(found)
@@ -259,7 +306,7 @@ def read_from(loader: Loader, base: Any, sharding: Sharding) -> None:
 def starting_at(loader: Loader, asked: int) -> Loader:
     """A loader whose passes begin at step `asked`, and which shares all else with `loader`."""
     core = loader.patch_core
-    if core.source.jumps:  # As on stock, two skips over map-style data add up.
+    if core.source.traits.jumps:  # As on stock, two skips over map-style data add up.
         asked += vars(loader).get("_first_step", 0)
     loaded = core.resumer.loaded
     view = object.__new__(type(loader))

@@ -9,23 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 from ..checkpoint import stock, stored
+from ..checkpoint.decide import Outcome, Request, Resume, decide
+from ..checkpoint.files import LoaderStep
 from ..checkpoint.layout import Layout
 from ..checkpoint.losses import warn_of_losses
-from ..checkpoint.position import Position
-from ..checkpoint.records import LoaderStep
-from ..checkpoint.resume import Outcome, Request, Resume, Saved, decide
-from ..errors import CheckpointError
+from ..checkpoint.position import Position, Saved
+from ..errors import CheckpointError, IncompatibleError
 from ..messages import explain
 from ..ranks.metrics import RealRows
 from ..settings import settings
+from ..sources.adapted.source import AdaptedSource
 from ..sources.contract import Source
-from .activity import note_compiled_training, watch_optimizers
-from .detours import detour
+from .habits import note_compiled_training, watch_optimizers
 from .loaded import Loaded
 from .passes import Pass
 from .progress import Progress
 from .resume import Resumer
 from .spread import Spread
+from .trial import detour
 
 
 class LoaderCore:
@@ -50,7 +51,7 @@ class LoaderCore:
         """The position as of now, worked out only when the result is called."""
         note_compiled_training()
         progress = self.progress
-        current = progress.pass_to_save(self.source.continues_after_break)
+        current = progress.pass_to_save(self.source.traits.continues_after_break)
         loaded = self.resumer.loaded
         if loaded is not None and self._is_still_at(loaded, current):
             return lambda: loaded.position
@@ -68,7 +69,7 @@ class LoaderCore:
 
     def _is_still_at(self, loaded: Loaded, current: Pass | None) -> bool:
         position = loaded.position
-        if position.trains and not self.source.continues_after_break:  # Until it trains, no pass counts.
+        if position.trains and not self.source.traits.continues_after_break:  # Until it trains, no pass counts.
             return loaded.epoch <= position.next_epoch
         return current is None and self.progress.iteration in (position.epoch, position.next_epoch)
 
@@ -85,12 +86,15 @@ class LoaderCore:
 
     # Loading
 
-    def decide(self, saved: Saved, rank: int, continues: bool, obstacle: str | None = None) -> Resume:
+    def decide(self, saved: Saved, rank: int, continues: bool, incompatibility: str | None = None) -> Resume:
         """Changes nothing."""
-        request = Request(self.layout, rank, continues, settings.on_mismatch, obstacle)
+        request = Request(self.layout, rank, continues, settings.on_mismatch, incompatibility)
         resume = decide(saved, request)
-        if resume.outcome is Outcome.SEEK and (obstacle := self.source.obstacle_to(resume)):
-            return decide(saved, replace(request, obstacle=obstacle))
+        try:
+            if resume.outcome is Outcome.SEEK:
+                self.source.check(resume)
+        except IncompatibleError as error:
+            return decide(saved, replace(request, incompatibility=str(error)))
         return resume
 
     def position_in(self, state: Any) -> Position:
@@ -104,10 +108,9 @@ class LoaderCore:
 
     def load_state_dict(self, state: Any, continues: bool) -> None:
         """A single rank's state, which says nothing of the process that saved it, or one from `stored.of_ranks`."""
-        if not stored.is_position(state):
-            is_the_librarys_own = self.source.load_own_state(state)
-            if is_the_librarys_own:
-                return
+        if isinstance(self.source, AdaptedSource) and not stored.is_position(state):
+            self.source.load_own_state(state)
+            return
         detour.keep()
         states, rank = stored.ranks_in(state)
         saved = {saver: self.position_in(each) for saver, each in states.items()}
@@ -134,6 +137,22 @@ class LoaderCore:
         elif resume.outcome is Outcome.SEEK and resume.reason and position.trains is not False:
             explain(f"This checkpoint may not resume exactly: {resume.reason}.", any_rank=True)
 
+    @property
+    def is_armed(self) -> bool:
+        """Whether a loaded position is still waiting for the training loop."""
+        return self.resumer.loaded is not None
+
+    def expect_skip(self) -> None:
+        """After a load, for a caller that will ask for the position. A plain pass then starts at the top."""
+        if self.resumer.loaded is not None:
+            self.resumer.loaded.is_stateful = False
+
+    def expect_training_loop(self, skips_by_hand: bool) -> None:
+        """After a load, for a caller whose own pass comes next. That goes on at the position."""
+        if self.resumer.loaded is not None:
+            self.resumer.loaded.is_stateful = True
+            self.resumer.loaded.skips_by_hand = skips_by_hand
+
     def steer(self, step: int | None, window: int | None = None) -> None:
         """After a load, for a caller that knows its place. It calls the position `step`, and cannot miss it."""
         self.resumer.check = None
@@ -143,8 +162,7 @@ class LoaderCore:
     def finish_load(self) -> None:
         """Give the source the carry-over of the latest load, if it has yet to get that."""
         if self._to_inherit is not None:
-            self.source.forget_the_script()
-            self._to_inherit.inherit()
+            self._to_inherit.restore_source(is_new_load=True)
             self._to_inherit = None
 
     def go_on_after_load(self, current: Pass) -> None:
@@ -156,7 +174,7 @@ class LoaderCore:
     def real_rows(self) -> RealRows | None:
         """None if the padding is not known."""
         current = self.progress.latest
-        if current is None or not self.source.knows_padding:
+        if current is None or not self.source.traits.knows_padding:
             return None
         if current.last_rows is None:
             return RealRows(current.keep)

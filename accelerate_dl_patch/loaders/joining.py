@@ -9,7 +9,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ..checkpoint.layout import INDEXED
 from .shard import DataLoaderShard
 from .spread import EachReads
 
@@ -32,7 +31,7 @@ def _as_stock_expects(loader: Any) -> Any:
         return loader
     spread: Any = loader.patch_core.spread
     # As on stock, the setting is for map-style data only.
-    return SimpleNamespace(batch_sampler=_Switch(spread if loader.patch_core.layout.kind == INDEXED else EachReads()))
+    return SimpleNamespace(batch_sampler=_Switch(spread if loader.patch_core.source.traits.jumps else EachReads()))
 
 
 def patched_join_uneven_inputs(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,22 +1,79 @@
-"""A position that has been loaded, and the plan of each kind of pass from it. `resume.py` has the table."""
+"""A position that has been loaded, and the plan of each kind of pass from it. `resume.py` has the table.
 
+Scripts work out their place from a step number, and many get it wrong, as by forgetting that an epoch's last optimizer
+step has fewer batches. So a count *means the position* if such a sum gives it from the checkpoint's own totals. Any
+other count is the script's deliberate choice.
+"""
+
+import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.state import GradientState
 
+from ..checkpoint.decide import Outcome, Resume
 from ..checkpoint.layout import Layout
-from ..checkpoint.loop import Totals
-from ..checkpoint.resume import Outcome, Resume
+from ..checkpoint.position import Position, Totals
 from ..ranks.attendance import ENTER_THE_LOOP
 from ..ranks.rendezvous import Call, script_rendezvous
 from ..settings import settings
 from ..sources.contract import Source
 from . import sites
-from .counts import Claim, claims_for, converted, estimated_totals
 from .habits import MOST_WINDOW
-from .passes import Opener, Pass, Plan, StandIns
+from .passes import Pass, Plan, StandIns
+from .sites import Opener
+
+
+class Claim(NamedTuple):
+    """Where a script believes that it is."""
+
+    epoch: int
+    skipped: int  # batches of that epoch
+
+
+def converted(count: int, scale: float) -> set[int]:
+    """After a resize, a script may keep its count, or convert it to steps that are 1 / `scale` times as large."""
+    rounded = {math.floor(count * scale + 1e-9), math.ceil(count * scale - 1e-9)}
+    return {count} | (rounded - {0})  # A skip of no steps means the top of the epoch.
+
+
+def estimated_totals(position: Position, accumulation: int) -> Totals:
+    """For a position that has none: those of a run with whole epochs."""
+    layout = position.layout
+    length = 0
+    if layout is not None and isinstance(layout.length, int) and layout.samples_per_step:
+        length = math.ceil(layout.length / layout.samples_per_step)
+    epoch_updates = math.ceil(position.step / accumulation)
+    updates = position.epoch * math.ceil(length / accumulation) + epoch_updates
+    return Totals(position.epoch * length + position.step, updates, epoch_updates, accumulation, length)
+
+
+def claims_for(position: Position, totals: Totals, accumulation: int, scale: float) -> set[Claim]:
+    """`accumulation` is this run's."""
+    claims = {Claim(position.epoch, count) for count in converted(position.step, scale)}
+    # Then a count below the saved step may well be right, and must not be taken for a miscount.
+    is_ahead_of_training = position.loop.lead > 0 or (position.finished and position.untrained > 0)
+    if not totals.batches or is_ahead_of_training:
+        return claims
+    factors = {1, accumulation, totals.accumulation or 1} if totals.updates else set()
+    lengths = converted(position.step if position.finished else totals.length, scale) - {0}
+    of_this_epoch = {totals.epoch_updates * factor for factor in factors}
+    of_all_epochs = {totals.batches, *(totals.updates * factor for factor in factors)}
+    for number in of_this_epoch - {0} if position.step else ():
+        claims |= {Claim(position.epoch, count) for count in converted(number, scale)}
+    for number in of_all_epochs:
+        for count in converted(number, scale):
+            if count not in lengths:  # That asks for the rest of an epoch that is over.
+                claims.add(Claim(position.next_epoch, count))
+            claims |= {Claim(*divmod(count, each)) for each in _rounded(lengths, factors)}
+    return claims
+
+
+def _rounded(lengths: set[int], factors: set[int]) -> set[int]:
+    """What a script may take for the batches of an epoch: also its optimizer steps times the accumulation."""
+    steps = {(length / factor, factor) for length in lengths for factor in {1, *factors}}
+    return {whole(count) * factor for count, factor in steps for whole in (math.floor, math.ceil)} - {0}
 
 
 class Loaded:
@@ -41,7 +98,9 @@ class Loaded:
         self._is_steered = False
         self.is_stateful = resume.continues
         # Whatever the script calls its next pass, such a source goes on at the position.
-        self.ignores_epochs = source.continues_after_break and position.in_epoch is not None and not position.finished
+        self.ignores_epochs = (
+            source.traits.continues_after_break and position.in_epoch is not None and not position.finished
+        )
         # If so, a plain loop begins the next epoch.
         self.is_for_skips_only = position.capped or (position.is_left_behind and not resume.continues)
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
@@ -58,9 +117,8 @@ class Loaded:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_registered": ()}
 
-    def inherit(self) -> None:
-        if self.position.carry_over is not None:
-            self.source.inherit(self.resume, self._registered)
+    def restore_source(self, is_new_load: bool) -> None:
+        self.source.restore(self.resume, self._registered, is_new_load)
 
     def steer(self, step: int | None, window: int | None) -> None:
         """For a caller that knows its place: it calls the position `step`, and means every count as it says it."""
@@ -70,11 +128,6 @@ class Loaded:
         self._is_steered = True
         self._claims = set()
         self.is_for_skips_only = False
-
-    def expect_training_loop(self, skips_by_hand: bool) -> None:
-        """For such a caller: the next pass is its own, and goes on at the position."""
-        self.is_stateful = True
-        self.skips_by_hand = skips_by_hand
 
     @property
     def counts(self) -> set[int]:
@@ -208,14 +261,14 @@ class Loaded:
 
     def plan_after_skipping(self, current: Pass, skipped: int) -> Plan | None:
         """For a script that has passed over `skipped` batches by itself, if its pass is now in the wrong place."""
-        can_move = not self.source.continues_after_break and self._scale == 1 and not self._is_steered
+        can_move = not self.source.traits.continues_after_break and self._scale == 1 and not self._is_steered
         if not (
             can_move and self.position.is_mid_epoch and self.position.loop.sites and self.epoch == self.position.epoch
         ):
             return None
         goal = self.step - self._untrained
         is_meant = skipped > 0 and any(claim.skipped == skipped for claim in self._claims)
-        if current.plan.is_loop and not self.source.seeks:  # Each move would read the epoch again.
+        if current.plan.is_loop and not self.source.traits.seeks:  # Each move would read the epoch again.
             return None
         if current.plan.is_loop and current.plan.first_step == goal:
             if is_meant and skipped > self.step and current.step > goal:

@@ -10,25 +10,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..batches import fingerprint
+from ..checkpoint.decide import Resume
 from ..checkpoint.position import InEpoch, Position
-from ..checkpoint.resume import Resume
 from ..messages import explain, inform, inform_of_resume, warn_unless_explained
 from ..ranks.feed import Feed, Step
-from ..sources.contract import Opening, Reader, Source
+from ..sources.contract import ContinuingReader, Opening, PassFacts, Reader, Source
 from ..sources.epochs import Reach
 from ..state import rng
-from .sites import Stack
-
-
-class Opener(NamedTuple):
-    """Where the script was at the two calls that begin a pass."""
-
-    iter: Stack
-    next: Stack
+from .sites import Opener
 
 
 class StandIns(NamedTuple):
-    """For `stand_ins.py`."""
+    """For `with_stand_ins` in `trial.py`."""
 
     number: int  # of batches that the script may skip by itself
     window: int  # batches that it takes before it trains on them
@@ -93,9 +86,10 @@ class Pass:
         self._rng = self._saved.rng if self._saved else rng.capture()
         self._rerun = rng.Rerun(self._rng) if self._saved or plan.replay else None
         # Up to this step the earlier run has done the reading, and has paid for it in random draws.
-        self.rerun_until = position.step if position and self._saved and not plan.seek else 0
+        repeats_saved_steps = self._saved is not None and not plan.seek
+        self.rerun_until = position.step if position and repeats_saved_steps else 0
         self.nested_epochs = position.nested_epochs if position else 0
-        feed.traded = bool(position and position.traded and plan.seek)
+        feed.traded = position.traded if position and plan.seek else False
 
     @property
     def handed_out(self) -> int:
@@ -112,7 +106,7 @@ class Pass:
         with self._rerun.active() if self._rerun else nullcontext():
             if ahead.reader is None:
                 ahead.open(lambda: self._open(common_seed))
-            if ahead.reader is not None and is_new_pass:
+            if is_new_pass and isinstance(ahead.reader, ContinuingReader):
                 ahead.reader.begin_pass(ahead.cursor)
             self._reach_first_step()
         has_skipped_the_rerun = self.rerun_until > 0 and plan.first_step >= self.rerun_until
@@ -125,7 +119,7 @@ class Pass:
         self.feed.ready()
 
     def warn_of_lost_order(self) -> None:
-        if self.reader is not None and self.reader.has_lost_the_order:
+        if self.reader is not None and self.reader.facts.has_lost_the_order:
             explain(
                 "This epoch began with other ranks, workers or batch sizes, so reading it from its top does not lead "
                 "to the checkpoint's position, and samples are lost or repeated. Give skip_first_batches the "
@@ -133,33 +127,35 @@ class Pass:
             )
 
     def _open(self, common_seed: Callable[[int], int] | None) -> Reader | None:
+        saved = self._saved if self._saved and self._saved.cursor else None
         opening = Opening(
             epoch=self.epoch,
             read_ahead=self.feed.read_ahead,
-            resume=self.plan.resume if self._saved and self._saved.cursor else None,
+            reads=self.feed.reads,
+            resume=self.plan.resume if saved else None,
+            start=saved and saved.start,
+            cursor=saved and saved.cursor,
             seek=self.plan.seek,
             common_seed=common_seed,
             reach=self._reach,
             has_own_workers=self._has_own_workers,
         )
-        if not self.feed.reads:
-            self._source.idle(opening)
-            return None
         return self._source.open(opening)
 
     def _reach_first_step(self) -> None:
         plan = self.plan
         saved = self._saved
+        resume = plan.resume if plan.seek else None
         if saved and saved.padding:
             self.feed.restore_padding(saved.padding)
         if plan.replay:
             self.feed.replay_alone(plan.replay)
         if plan.advance:
-            self.feed.skip(plan.advance, self._source.seeks)
-        elif saved and plan.resume and plan.seek and plan.resume.exact:
+            self.feed.skip(plan.advance, self._source.traits.seeks)
+        elif saved and resume and resume.exact:
             self.feed.lookahead.fill(max(saved.ahead, 1))
             # An earlier pass may have moved the source on. Only one that was seen not to train has lost anything.
-            if plan.resume.position.trains or not self.feed.lookahead.has_taken:
+            if resume.position.trains or not self.feed.lookahead.has_taken:
                 self._compare_next_batch(saved.next_batch)
         elif plan.seek:
             self.feed.lookahead.fill(1)
@@ -181,15 +177,15 @@ class Pass:
     def _announce(self) -> None:
         plan = self.plan
         has_read_through = self.feed.lookahead.has_taken
-        if (self.reader is not None and self.reader.replays) or (has_read_through and not plan.seek):
+        facts = PassFacts() if self.reader is None else self.reader.facts
+        if facts.replays or (has_read_through and not plan.seek):
             how = "replayed from the top of the epoch"
         elif has_read_through:
             how = f"the loader seeks, then reads past {plan.advance} steps"
         else:
             how = "the loader seeks straight there"
-        note = plan.seek and self._source.seeking_note()
-        if note:
-            how = f"{how}; {note}"
+        if plan.seek and facts.seeking_note:
+            how = f"{how}; {facts.seeking_note}"
         if plan.resume is None:
             inform(f"Skipping to step {plan.first_step}: {how}.")
         else:
@@ -200,7 +196,7 @@ class Pass:
         assert self._rerun is not None
         with self._rerun.active():
             step = self.feed.step()
-        if self.step + 1 == self.rerun_until and not self._source.continues_after_break:
+        if self.step + 1 == self.rerun_until and not self._source.traits.continues_after_break:
             self._catch_up(precisely=True)
         return step
 
@@ -218,11 +214,11 @@ class Pass:
 
         def position() -> Position:
             is_latest = self.step == step
-            completed = reader.complete(cursor) if reader else None
+            start, completed = reader.complete(cursor) if reader else (None, None)
             in_epoch = InEpoch(
                 rng=self._rng,
                 closed=closed,
-                start=reader.start if reader else None,
+                start=start,
                 cursor=completed,
                 ahead=reads,
                 next_batch=fingerprint(ahead.items[0].batch) if ahead.items and is_latest else None,

@@ -9,11 +9,9 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from ..checkpoint.loop import Totals
-from ..checkpoint.position import Position
+from ..checkpoint.position import Position, Totals
 from ..messages import warn_once
-from .activity import Ended, Training, activity
-from .habits import Habits
+from .habits import Ended, Habits, Training, activity
 from .passes import Pass
 
 _turns = count()

@@ -4,16 +4,16 @@ A load *arms* the loader with its position, and it stays armed until the script 
 
 | The pass                              | Where it starts                                            |
 |---------------------------------------|------------------------------------------------------------|
-| A skip whose count means the position | At the position (`counts.py`)                              |
+| A skip whose count means the position | At the position (`loaded.py`)                              |
 | Any other skip                        | Where it says                                              |
-| The training loop (`sites.py`)        | At the position, with `stand_ins.py` in case it skips      |
+| The training loop (`sites.py`)        | At the position, with stand-ins in case the script skips   |
 | Any pass over a stateful loader       | At the position                                            |
 | Any other pass                        | At the top of the saved epoch                              |
 | One of another epoch                  | At the top of that epoch. A later one disarms the loader.  |
 
 A source that `continues_after_break` has no top of an epoch: a new pass over it picks up the data at the position.
 
-Each pass is on trial. If it ends without training it counts for nothing, and is undone (`detours.py`).
+Each pass is on trial. If it ends without training it counts for nothing, and is undone (`trial.py`).
 """
 
 from dataclasses import replace
@@ -21,15 +21,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from ..checkpoint.resume import Outcome
+from ..checkpoint.decide import Outcome
 from ..messages import explain, inform, script_line, warn_once
-from . import early_end, sites
-from .activity import Training, activity
-from .detours import Rewind, detour
+from . import sites
+from .habits import Training, activity
 from .loaded import Loaded
-from .passes import Opener, Pass, Plan
+from .passes import Pass, Plan
 from .progress import Progress
-from .resume_check import ResumeCheck
+from .sites import Opener
+from .trial import ResumeCheck, Rewind, detour
 
 _resumers: "WeakSet[Resumer]" = WeakSet()  # that have had a load
 
@@ -122,14 +122,14 @@ class Resumer:
 
     def _rewind(self, loaded: Loaded) -> None:
         is_still_read = self._progress.open and not loaded.position.trains
-        if is_still_read or loaded.source.continues_after_break:
+        if is_still_read or loaded.source.traits.continues_after_break:
             return
         self.loaded = loaded
         self._progress.iteration = loaded.epoch
         self._progress.latest = None
         # A source that opens in mid-epoch goes back by itself.
         if not loaded.position.is_mid_epoch or loaded.is_for_skips_only:
-            loaded.inherit()
+            loaded.restore_source(is_new_load=False)
 
     def begin(self, new: Pass) -> None:
         self._progress.begin(new)
@@ -160,7 +160,7 @@ class Resumer:
     def plan_to_fill_up(self, left: Pass, handed_out: int) -> Plan | None:
         """A script that takes a whole epoch's number of batches, whatever it has had, must not run out of them."""
         is_short = left.plan.is_loop and not left.plan.is_skip and left.exhausted and handed_out < left.step
-        if not (is_short and left.trained_step is not None and early_end.would_crash(left.opener, sites.here())):
+        if not (is_short and left.trained_step is not None and sites.would_crash(left.opener, sites.here())):
             return None
         explain(
             f"The resumed epoch is over, but at {script_line()} the script asks for more batches, so some are trained "

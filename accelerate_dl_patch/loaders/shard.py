@@ -10,7 +10,6 @@ from accelerate import data_loader
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import DataLoader
 
-from ..checkpoint.layout import INDEXED
 from ..sources.adapted.adapter import LoaderAdapter
 from ..sources.contract import Sharding
 from . import new_options
@@ -77,14 +76,14 @@ class DataLoaderShard(Loader, StockShard):
             # Stock counts the last batch also on a rank whose part of it is empty.
             layout = self.patch_core.layout
             in_last = self._expected_remainder()
-            if layout.kind == INDEXED and 0 < in_last <= layout.rank * (layout.batch_size or 0):
+            if 0 < in_last <= layout.rank * (layout.batch_size or 0):
                 return batches - 1
         return batches
 
     @property
     def total_batch_size(self) -> int:
         core = self.patch_core
-        per_step = core.layout.samples_per_step if core.source.knows_padding else None
+        per_step = core.layout.samples_per_step if core.source.traits.knows_padding else None
         return per_step or super().total_batch_size
 
 

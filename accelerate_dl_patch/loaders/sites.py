@@ -1,13 +1,14 @@
-"""Where in the script a pass is opened, in a form that another run can recognise.
+"""What the script's running code shows: where it opens a pass, and whether it can bear one that ends early.
 
-A statement is known by the names and strings on its line, so the script may be moved, reformatted or edited elsewhere.
-All of it is read from the running code, because the file may have changed since, or may not exist.
+A statement is known by the names and strings on its line, so another run can recognise it although the script has been
+moved, reformatted or edited elsewhere. Nothing is read from the file, which may have changed since, or may not exist.
 """
 
 import dis
 import gc
 import inspect
 import itertools
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..checkpoint.loop import Site
+from ..checkpoint.position import Site
 
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
@@ -200,3 +201,63 @@ def _loops(code: CodeType) -> list[_Loop]:
         if line >= first_line:  # Newer versions put `except` blocks last, and jump back from there to a later line.
             loops[head.offset] = _Loop(head.offset, first_line, max(line for line, _ in body))
     return list(loops.values())
+
+
+class Opener(NamedTuple):
+    """Where the script was at the two calls that begin a pass."""
+
+    iter: Stack
+    next: Stack
+
+
+_CATCH_ALL = ("Exception", "BaseException")
+
+
+def would_crash(opener: Opener, asking: Stack) -> bool:
+    """Whether a `StopIteration` would end the script. `asking` is where it has asked for one more batch.
+
+    On stock, a plain pass has all of the epoch's batches, also after a load. So a script may call `next` as many times
+    as `len` says.
+    """
+    if opener.iter.lines == opener.next.lines:  # Something like `itertools.chain` has made the iterator, and reads it.
+        return False
+    innermost = asking.frames[-1]
+    if not _calls_next(innermost) or _catches_all(innermost):
+        return False
+    frames = asking.frames[last_common_frame(opener.iter, asking) :]  # Those further out are a launcher's.
+    return not any(frame.code.co_name == "__next__" or _catches_the_end(frame) for frame in frames)
+
+
+def _calls_next(frame: Frame) -> bool:
+    """Without a default."""
+    call = [each for each in dis.get_instructions(frame.code) if each.offset <= frame.offset][-1]
+    return "CALL" in call.opname and call.arg == 1 and "next" in frame.code.co_names
+
+
+def _catches_the_end(frame: Frame) -> bool:
+    return "StopIteration" in frame.code.co_names and any(_handlers(frame.code, frame.offset))
+
+
+def _catches_all(frame: Frame) -> bool:
+    listed = [each for each in dis.get_instructions(frame.code) if each.opname not in ("PUSH_EXC_INFO", "DUP_TOP")]
+    for handler in _handlers(frame.code, frame.offset):
+        first = next(each for each in listed if each.offset >= handler)
+        is_bare = first.opname == "POP_TOP"
+        if is_bare or first.argval in _CATCH_ALL:
+            return True
+    return False
+
+
+def _handlers(code: CodeType, offset: int) -> Iterator[int]:
+    """Where the `except` and `with` blocks around an instruction take over."""
+    if sys.version_info < (3, 11):
+        setups = (each for each in dis.get_instructions(code) if each.opname in ("SETUP_FINALLY", "SETUP_WITH"))
+        yield from (each.argval for each in setups if each.offset < offset < each.argval)
+        return
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    for _ in entries:  # Each handler lies in the range of the next one out.
+        around = [entry.target for entry in entries if entry.start <= offset < entry.end]
+        if not around:
+            return
+        offset = around[0]
+        yield offset

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from accelerate.state import GradientState
 
+from ..checkpoint.files import digest
 from ..checkpoint.layout import BY_THE_DATA, DISPATCHED, Layout
-from ..checkpoint.records import digest
 from ..errors import RankError
 from ..messages import warn_once
 from ..process import process_count
@@ -20,8 +20,7 @@ from ..ranks.attendance import ENTER_THE_LOOP, MOST_QUIET_STEPS
 from ..ranks.balance import Shard
 from ..ranks.board import current_board
 from ..ranks.dispatch import Receiver, Sender
-from ..ranks.feed import Feed
-from ..ranks.lookahead import Lookahead
+from ..ranks.feed import Feed, Lookahead
 from ..ranks.regroup import Regrouper
 from ..ranks.rendezvous import Call, Rendezvous, script_rendezvous
 from ..ranks.seat import Seat
@@ -79,13 +78,16 @@ class EachReads(Spread):
         return self.talks and not self.seat.has_been_in_other_thread
 
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed:
+        if process_count() == 1:
+            return Feed(lookahead)
         self.seat.note_pass()
-        if not self.talks or process_count() == 1:
+        if not self.talks:
             return Feed(lookahead)
         layout = source.layout()
         if layout.mode == BY_THE_DATA:
             return self._split_feed(source, lookahead, plan, layout, drop_last)
-        replays = (plan.advance and not source.jumps) or (plan.seek and _seeks_by_reading(source, plan))
+        skips_by_reading = plan.advance > 0 and not source.traits.jumps
+        replays = skips_by_reading or (plan.seek and _seeks_by_reading(source, plan))
         return Feed(lookahead, self._waiting_room() if replays else None)
 
     def _waiting_room(self) -> Transport | None:
@@ -100,7 +102,7 @@ class EachReads(Spread):
     def _split_feed(self, source: Source, lookahead: Lookahead, plan: Plan, layout: Layout, drop_last: bool) -> Feed:
         # Reading further ahead hides the wait, but without workers it would reorder the random draws.
         depth = 2 if drop_last and getattr(source.loader, "num_workers", None) else 1
-        length = len(source.loader) if source.jumps and plan.advance and not plan.seek else None
+        length = len(source.loader) if source.traits.jumps and plan.advance and not plan.seek else None
         shard = Shard(layout.rank, process_count(), drop_last, depth, length)
         return SplitFeed(lookahead, self.seat, shard, _outlook(source, plan, drop_last))
 
@@ -112,7 +114,7 @@ class EachReads(Spread):
 
     def compare_orders(self, current: Pass) -> None:
         """Each rank looks at its neighbours' notes after leaving its own, so the later of two sees a difference."""
-        order = current.reader and current.reader.shared_order
+        order = current.reader and current.reader.facts.shared_order
         board = None if order is None else current_board()
         if board is None:
             return
@@ -120,8 +122,7 @@ class EachReads(Spread):
         name = f"{current.epoch} {current.number}"  # An epoch that is broken off does not move the count of epochs.
         board.announce(topic, (name, digest(order)))
         with suppress(RuntimeError):  # The rank that holds the store may have finished and left.
-            neighbours = {(board.rank + offset) % board.size for offset in (-1, 1)}
-            notes = filter(None, (board.status_of(rank).notes.get(topic) for rank in neighbours))
+            notes = filter(None, (status.notes.get(topic) for status in board.neighbours()))
             differs = any(of == name and theirs != digest(order) for of, theirs in notes)
             if not differs:
                 return
@@ -138,14 +139,15 @@ def _outlook(source: Source, plan: Plan, drop_last: bool) -> Outlook:
     if position is None or not position.is_mid_epoch:
         window = getattr(GradientState(), "num_steps", 1) or 1
         return Outlook(plan.advance > 0, plan.advance, max(window, position.window if position else 0))
-    may_run_out = position.needs_others or bool(position.traded) or drop_last or position.window > 1
+    had_run_short = position.needs_others or position.traded
+    may_run_out = bool(had_run_short or drop_last or position.window > 1)
     goes_straight_there = plan.seek and not plan.advance and not _seeks_by_reading(source, plan)
     # Without `seek`, the script skips by `continue`, in steps that have no collective.
     return Outlook(may_run_out or not goes_straight_there, plan.advance, MOST_QUIET_STEPS if position.trains else 1)
 
 
 def _seeks_by_reading(source: Source, plan: Plan) -> bool:
-    return not source.seeks or (plan.position is not None and plan.position.lacks_samples)
+    return not source.traits.seeks or (plan.position is not None and plan.position.lacks_samples)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from ..ranks import relay
 from ..sources import epochs
 from ..sources.contract import Relay
-from ..sources.indexed.dealer import Samplers
+from ..sources.indexed.order import Samplers
 from ..state import rng, seeds
 from .evidence import Survey
 from .library import LIBRARIES

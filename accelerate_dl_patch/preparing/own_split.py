@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..checkpoint.records import digest
+from ..checkpoint.files import digest
 from ..loaders.spread import Lengths
 from ..ranks.group import Group
 from ..ranks.relay import script_place
 from ..ranks.rendezvous import Call
-from ..sources.indexed.dealer import Samplers
+from ..sources.indexed.order import Samplers
 from .evidence import Survey
 from .library import Certainty, split_sign
 from .probe import Holding, Reading, mostly_same, probe

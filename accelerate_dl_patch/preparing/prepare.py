@@ -26,7 +26,7 @@ from ..ranks.seat import Seat
 from ..sources.adapted.adapter import LoaderAdapter, adapter_for, derives_from
 from ..sources.contract import Sharding
 from ..sources.epochs import samplers_of
-from ..sources.indexed.dealer import OneByOne
+from ..sources.indexed.order import OneByOne
 from ..sources.stream.kind import OwnSplit
 from ..state import seeds
 from . import one_order

@@ -98,11 +98,7 @@ class Attendance:
 
     def sees_a_neighbour(self) -> bool:
         """Whether one is known to be in this pass already. This does not wait."""
-        if self.rendezvous is None:
-            return False
-        board = self.rendezvous.board
-        neighbours = {(board.rank + offset) % board.size for offset in (-1, 1)}
-        return any(self._same_pass(board.status_of(rank)) for rank in neighbours)
+        return self.rendezvous is not None and any(map(self._same_pass, self.rendezvous.board.neighbours()))
 
     def notes_of_those_further_on(self) -> dict[int, PassNote]:
         """After a meeting has failed: the notes of one rank for each shard, if all are in this pass and it goes on."""

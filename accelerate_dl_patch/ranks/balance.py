@@ -12,8 +12,7 @@ from ..messages import inform
 from ..sources.contract import Item
 from . import wire
 from .failure import Failure
-from .feed import Step
-from .lookahead import Lookahead
+from .feed import Lookahead, Step
 from .transport import Mail, Poll, Transport
 
 

@@ -83,7 +83,8 @@ class Board:
         self._thread = threading.Thread(target=self._run, name="accelerate_dl_patch board", daemon=True)
         self._thread.start()
         # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in a loader's workers.
-        self._at_exit = multiprocessing.util.Finalize(None, self._leave_for_good, exitpriority=0)
+        lingers = self.rank == 0 and _rank_zero_holds_the_store()
+        self._at_exit = multiprocessing.util.Finalize(None, self.leave, (lingers,), exitpriority=0)
 
     # This rank
 
@@ -143,9 +144,6 @@ class Board:
         self._group = None
         self.keys.close()
 
-    def _leave_for_good(self) -> None:
-        self.leave(linger=self.rank == 0 and _rank_zero_holds_the_store())
-
     # The other ranks
 
     def status_of(self, rank: int) -> Status:
@@ -155,6 +153,10 @@ class Board:
             with self._unless_store_is_gone():
                 status = self.keys.get(f"status/{rank}")
         return status or Status(has_left=self.is_store_gone)
+
+    def neighbours(self) -> Iterator[Status]:
+        """Of the ranks on either side of this one."""
+        return map(self.status_of, {(self.rank + offset) % self.size for offset in (-1, 1)})
 
     @contextmanager
     def wanting_news(self) -> Iterator[None]:

@@ -12,8 +12,7 @@ from ..checkpoint.position import Padding
 from ..sources.contract import Item
 from . import wire
 from .failure import Failure
-from .feed import Feed, Step
-from .lookahead import Lookahead
+from .feed import Feed, Lookahead, Step
 from .regroup import Regrouper
 from .transport import Mail, Transport
 

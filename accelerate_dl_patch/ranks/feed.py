@@ -1,16 +1,88 @@
-"""The contract between a loader's loop and the ways of spreading batches, and the way that needs no other rank.
+"""Feeding a loader's loop: the batches that are read ahead, and the feed that needs no other rank.
 
-The others are in `dispatch.py` and `balance.py`. A step is a plain tuple, because one is made and sent for each batch.
+A loader reads ahead to know which batch is its last. The position must not, so the cursor of the last batch that was
+taken out is kept too. The other feeds are in `dispatch.py` and `split.py`.
 """
 
+from collections import deque
+from collections.abc import Callable
 from typing import Any
+
+from torch.autograd import profiler
 
 from ..checkpoint.position import Padding
 from ..messages import replaying, warn_once
-from ..sources.contract import REPLAY_ADVICE
-from .lookahead import Lookahead
+from ..sources.contract import Item, JumpingReader, Reader
+from ..sources.replay import REPLAY_ADVICE
 from .transport import Transport
 
+
+class Lookahead:
+    """An error is kept rather than raised, so that all ranks can raise it at the same step."""
+
+    def __init__(self) -> None:
+        self.reader: Reader | None = None
+        self.items: deque[Item] = deque()
+        self._taken_cursor: Any = None
+        self.dry = True  # nothing more will come
+        self.error: Exception | None = None
+
+    def open(self, opener: Callable[[], Reader | None]) -> None:
+        try:
+            self.reader = opener()
+            self.dry = self.reader is None
+        except Exception as error:
+            self.error = error
+
+    @property
+    def cursor(self) -> Any:
+        assert self.reader is not None
+        return self.reader.cursor if self._taken_cursor is None else self._taken_cursor
+
+    @property
+    def has_taken(self) -> bool:
+        return self._taken_cursor is not None
+
+    @property
+    def reads(self) -> int:
+        """How far it is beyond the cursor. Finding the end is a read too."""
+        return len(self.items) + (self.dry and self.error is None)
+
+    def fill(self, count: int) -> None:
+        while len(self.items) < count and not self.dry:
+            assert self.reader is not None
+            try:
+                if profiler._is_profiler_enabled:  # noqa: SLF001  torch's. Asking is far quicker than recording.
+                    with profiler.record_function("enumerate(DataLoader)#accelerate_dl_patch"):
+                        item = next(self.reader.items, None)
+                else:
+                    item = next(self.reader.items, None)
+            except Exception as error:
+                item = None
+                self.error = error
+            if item is None:
+                self.dry = True
+            else:
+                self.items.append(item)
+
+    def take(self) -> Item:
+        item = self.items.popleft()
+        self._taken_cursor = item.cursor
+        return item
+
+    def jump(self, batches: int) -> bool:
+        """False if they have to be read."""
+        if self.items or not isinstance(self.reader, JumpingReader):
+            return False
+        self.reader.jump(batches)
+        return True
+
+    def close(self) -> None:
+        if self.reader is not None:
+            self.reader.items.close()
+
+
+# A plain tuple, because one is made and sent for each batch.
 # The batch, its `Item.keep`, whether it is the last, and the real samples of all ranks in a last step, if known.
 Step = tuple[Any, float | None, bool, int | None]
 
@@ -39,10 +111,7 @@ class Feed:
 
     def skip(self, steps: int, seeks: bool) -> None:
         """Pass over steps: by index if the source can, else by reading them."""
-        if not self.reads:
-            return
-        has_jumped = self.jump(steps)
-        if has_jumped:
+        if not self.reads or self.jump(steps):
             return
         if not seeks:
             warn_once(REPLAY_ADVICE)
@@ -52,10 +121,7 @@ class Feed:
 
     def replay_alone(self, steps: int) -> None:
         """The same, to get to where the other ranks are already."""
-        if not self.reads:
-            return
-        has_jumped = Feed.jump(self, steps)
-        if has_jumped:
+        if not self.reads or Feed.jump(self, steps):
             return
         for _ in replaying(steps * self.per_step, "batch"):
             if not Feed.discard(self):

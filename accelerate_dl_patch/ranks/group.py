@@ -46,11 +46,12 @@ class Group:
 
     def attempt(self, job: Callable[[], T]) -> T:
         """The result of `job`. If it raises on one rank, it does on all."""
+        if not self.everyone:
+            return job()
         try:
             result = job()
         except Exception as error:
-            if self.everyone:
-                self.combine(Failure(error, self.place), first_true)
+            self.combine(Failure(error, self.place), first_true)
             raise
         if (failure := self.combine(None, first_true)) is not None:
             failure.reraise()

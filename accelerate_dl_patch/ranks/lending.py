@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..sources.contract import Item
 from . import progress
-from .lookahead import Lookahead
+from .feed import Lookahead
 from .rendezvous import Rendezvous
 from .seat import Origin
 

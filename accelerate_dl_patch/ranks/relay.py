@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from ..checkpoint.records import digest
+from ..checkpoint.files import digest
 from ..sources.contract import Relay
 from . import progress
 from .board import Board, Status

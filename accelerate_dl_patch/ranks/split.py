@@ -13,14 +13,14 @@ is a matter of timing, and must not decide which rank gets which batch.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from ..process import process_rank
 from .attendance import MOST_QUIET_STEPS, Attendance, ThreadAttendance
 from .balance import Balancer, Shard
-from .feed import Feed, Step
+from .feed import Feed, Lookahead, Step
 from .lending import Claim, Lender, PassNote, claims_on_lenders
-from .lookahead import Lookahead
 from .seat import Seat, Unconfirmed
 from .transport import connected
 
@@ -46,6 +46,15 @@ class Outlook(NamedTuple):
     window: int  # steps that it may hand out before the script trains on them
 
 
+class _Contact(IntEnum):
+    """With the other ranks, in one pass. Each implies those before it."""
+
+    NONE = auto()
+    SEEN = auto()  # They are in this pass.
+    MET = auto()  # They were there at the step before.
+    JOINED = auto()  # They take every step together from now on.
+
+
 class SplitFeed(Feed):
     def __init__(self, lookahead: Lookahead, seat: Seat, shard: Shard, outlook: Outlook) -> None:
         super().__init__(lookahead)
@@ -57,9 +66,7 @@ class SplitFeed(Feed):
         self._attendance = (ThreadAttendance if seat.is_in_other_thread else Attendance)(seat, self._lender)
         self._steps = 0
         self._balancer: Balancer | None = None  # while the ranks have met for the present step, or for good
-        self._is_joined = False  # for good
-        self._expects_others = False  # whether they were there at the step before
-        self._has_had_company = False  # whether they have been seen in this pass at all
+        self._contact = _Contact.NONE
         self._has_missed_them = False  # whether they were seen to be elsewhere
         self._owed: list[Claim] = []
         self._last_step: int | None = None  # if the others have ended the epoch together with a peek of this rank
@@ -69,6 +76,10 @@ class SplitFeed(Feed):
         is_due = outlook.needs_others or _all_ranks_read or self._attendance.is_threaded
         if is_due and not self._meet(outlook.to_skip):
             self._take_up(peek)
+
+    @property
+    def _is_joined(self) -> bool:
+        return self._contact is _Contact.JOINED
 
     def _take_up(self, peek: Unconfirmed | None) -> None:
         """The others may have met a peek of this rank just now, and have gone on with what that gave them."""
@@ -86,7 +97,7 @@ class SplitFeed(Feed):
     def needs_others(self) -> bool:
         if self._is_joined and self._balancer is not None:
             return self._balancer.may_run_out()
-        return self._expects_others or self._lender.has_seen_activity
+        return self._contact >= _Contact.MET or self._lender.has_seen_activity
 
     def close(self) -> None:
         if self._balancer is not None:
@@ -144,7 +155,7 @@ class SplitFeed(Feed):
         return step and (step[0], step[1], step[2] or self._steps + 1 == self._last_step, None)
 
     def _must_know_of_others(self) -> bool:
-        if self._has_had_company:
+        if self._contact >= _Contact.SEEN:
             return True
         if self._attendance.is_threaded or self._has_missed_them or self._steps >= MOST_QUIET_STEPS:
             return False
@@ -158,7 +169,7 @@ class SplitFeed(Feed):
         if self._meet(is_short=True):
             return self._step_together()
         notes = self._look_around()
-        self._has_had_company = bool(notes)
+        self._contact = _Contact.SEEN if notes else _Contact.NONE
         if not notes:
             return super().step()
         is_last = self._steps + 1 == self._last_step
@@ -186,7 +197,8 @@ class SplitFeed(Feed):
         is_active = self._lender.has_seen_activity
         # An iterator that one rank keeps for itself would wait at every step, to learn the same again.
         is_worth_a_try = not self._has_missed_them or self._steps.bit_count() == 1
-        if not (self._expects_others or (is_active and is_worth_a_try)) or self._meet():
+        is_due = self._contact >= _Contact.MET or (is_active and is_worth_a_try)
+        if not is_due or self._meet():
             return
         if is_active and not self._attendance.is_threaded:
             self._has_missed_them = True
@@ -196,13 +208,12 @@ class SplitFeed(Feed):
         attendance = self._attendance
         is_sure = self._lender.has_seen_activity or (_all_ranks_read and not attendance.is_threaded)
         arrivals = attendance.meet(is_sure, to_skip, is_short)
-        self._expects_others = bool(arrivals)
         if not arrivals:
+            self._contact = min(self._contact, _Contact.SEEN)
             return False
         assert attendance.rendezvous is not None
-        self._has_had_company = True
         self._balancer = Balancer(self.lookahead, connected(attendance.rendezvous), self._shard)
-        self._is_joined = all(arrival.is_sure for arrival in arrivals)
+        self._contact = _Contact.JOINED if all(arrival.is_sure for arrival in arrivals) else _Contact.MET
         if self._is_joined:
             self.traded = self.traded or bool(self._lender.lent)
             self._lender.retire()

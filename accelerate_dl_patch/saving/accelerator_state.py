@@ -15,9 +15,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..checkpoint import files, stored
-from ..checkpoint.folder import listing
-from ..checkpoint.records import RECORD_NAME
+from ..checkpoint.files import RECORD_NAME
 from ..checkpoint.samples import without_samples
+from ..checkpoint.stock import check_random_states, numpy_arrays_allowed
 from ..errors import CheckpointError
 from ..loaders.base import Loader
 from ..messages import explain, script_line, warn_once
@@ -29,8 +29,7 @@ from ..state import rng
 from .alive import loaders_to_save
 from .latest import group_to_look, newest_complete, numbered
 from .loading import Loading, Target
-from .random_states import check_random_states, numpy_arrays_allowed
-from .survey import is_one_machine, own_disk_suffices, survey
+from .survey import is_one_machine, listing, own_disk_suffices, survey
 
 Method = Callable[..., Any]
 _PREFIX = "checkpoint_"

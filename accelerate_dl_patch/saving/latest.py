@@ -7,15 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoint.files import POSITION_NAME
-from ..checkpoint.folder import listing
-from ..checkpoint.records import RECORD_NAME, read_record
+from ..checkpoint.files import POSITION_NAME, RECORD_NAME, read_record
 from ..messages import script_line, warn_once
 from ..ranks import loads, progress
 from ..ranks.board import Status
 from ..ranks.group import Group
 from ..ranks.rendezvous import Call, script_rendezvous
-from .survey import is_one_machine, lacks_trainer_state, survey
+from .survey import is_one_machine, lacks_trainer_state, listing, survey
 
 FIND_THE_LATEST = "find the latest checkpoint"
 

@@ -4,26 +4,27 @@ A load has two halves. `Loading` is made before stock loads anything: it reads, 
 ranks of its group if it has to. `carry_out` comes after stock's load, and cannot fail on account of the checkpoint.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint import stock
-from ..checkpoint.files import Key
-from ..checkpoint.layout import DISPATCHED
+from ..checkpoint.decide import Outcome, Resume, has_same_data, reads_alike
+from ..checkpoint.files import Key, digest
+from ..checkpoint.layout import DISPATCHED, Layout
 from ..checkpoint.position import Position
-from ..checkpoint.records import digest
-from ..checkpoint.resume import Outcome, Resume
 from ..errors import CheckpointError
 from ..loaders.core import LoaderCore
-from ..loaders.detours import detour
+from ..loaders.trial import detour
 from ..messages import begin_resume, explain
 from ..ranks import loads
 from ..ranks.group import Group
 from ..state import rng
-from .matching import match, match_late
+from ..state.generators import Generators, GeneratorStates
+from ..state.walk import parts_of
 from .positions import SavedPositions
 
 _TORCH = 2  # its place in an `RngState`
@@ -92,10 +93,10 @@ class Loading:
         saved = self._saved
         group = saved.group
 
-        def decide(target: Target, number: int | None, obstacle: str | None = None) -> Resume | None:
+        def decide(target: Target, number: int | None, cause: str | None = None) -> Resume | None:
             if number is None:
                 return None
-            return target.core.decide(saved.of(number), saved.rank, target.continues, obstacle)
+            return target.core.decide(saved.of(number), saved.rank, target.continues, cause)
 
         # Outlines are enough to learn which other ranks' positions are needed whole.
         needed: set[Key] = set()
@@ -123,7 +124,7 @@ class Loading:
     def _compare_draws(self) -> None:
         """Some ranks have not saved. If the script seeds all ranks alike, the first one's draws are theirs too."""
         saved = self._saved
-        loaders_draws = [target.core.source.own_draws() for target in self._targets]
+        loaders_draws = [_generators_in(target.core.source.loader) for target in self._targets]
         own = [digest(part) for part in (*rng.capture(), loaders_draws)]
         first = loads.draws_of(saved.ranks[0], saved.folder.name, own, is_wanted=not self.has_own_files)
         if self.has_own_files:
@@ -190,11 +191,65 @@ def _check_folder(folder: Path, rank: int) -> None:
         raise CheckpointError(f"Rank {rank} has no folder {folder}. Copy the checkpoint there from another node.")
 
 
+def _generators_in(loader: Any) -> GeneratorStates:
+    """Those that the dataset and the collator keep."""
+    return Generators(parts_of([getattr(loader, name, None) for name in ("collate_fn", "dataset")])).capture()
+
+
 def _as_own(resume: Resume, target: Target) -> Resume:
     position = resume.position
     layout = target.core.layout
-    is_same_reading = position.layout is not None and layout.reads_as(position.layout) and layout.mode != DISPATCHED
+    is_same_reading = position.layout is not None and reads_alike(position.layout, layout) and layout.mode != DISPATCHED
     if resume.outcome is not Outcome.SEEK or not is_same_reading or position.carry_over is None:
         return resume
     in_epoch = position.in_epoch and replace(position.in_epoch, next_batch=None)
     return replace(resume, position=replace(position, in_epoch=in_epoch), exact=True)
+
+
+# Which saved position belongs to which loader. A resumed script may prepare its loaders in another order, later, or not
+# at all. So they are paired by what their layouts have in common, and by their order only where that does not tell.
+
+
+def _resemblance(layout: Layout, position: Position) -> tuple[bool, ...]:
+    """A greater result is likelier. It begins with whether the data is the same."""
+    saved = position.layout
+    if saved is None:
+        return (True,)
+    return has_same_data(saved, layout), layout.label == saved.label, layout.batch_size == saved.batch_size
+
+
+def match(layouts: Sequence[Layout], saved: Mapping[int, Position]) -> dict[int, int]:
+    """For each loader that has a position, the number under which that was saved."""
+
+    def likelihood(pair: tuple[int, int]) -> tuple[tuple[bool, ...], bool]:
+        loader, number = pair
+        return _resemblance(layouts[loader], saved[number]), loader == number
+
+    pairs: dict[int, int] = {}
+    # The sort is stable, so equally likely pairs stay in the order of `prepare`.
+    for loader, number in sorted(product(range(len(layouts)), sorted(saved)), key=likelihood, reverse=True):
+        is_free = loader not in pairs and number not in pairs.values()
+        if is_free and _resemblance(layouts[loader], saved[number])[0]:
+            pairs[loader] = number
+    # The rest have other data now. They are the same loaders only if none is missing.
+    loaders_left = [loader for loader in range(len(layouts)) if loader not in pairs]
+    numbers_left = [number for number in saved if number not in pairs.values()]
+    if len(loaders_left) == len(numbers_left):
+        pairs.update(zip(loaders_left, numbers_left, strict=True))
+    return pairs
+
+
+def match_late(layout: Layout, waiting: Mapping[int, Position]) -> list[int]:
+    """For a loader that is prepared after the load: the numbers that it stands for. The last has its position."""
+    resemblances = {number: _resemblance(layout, position) for number, position in waiting.items()}
+    best = max(resemblances.values())
+    alike = sorted(number for number, resemblance in resemblances.items() if resemblance == best and best[0])
+    # A script that prepares a new loader for each epoch, and keeps the old ones, goes on with the last.
+    rebuilt = [number for number in alike if waiting[number].loop.is_rebuilt]
+    if rebuilt and rebuilt[0] == alike[0]:
+        return rebuilt
+    is_recorded = all(waiting[number].loop.totals is not None for number in alike)
+    interrupted = [number for number in alike if waiting[number].is_mid_epoch and waiting[number].trains is not False]
+    if interrupted and not is_recorded:
+        return [number for number in alike if number <= interrupted[-1]]
+    return alike[:1]

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import files
-from ..checkpoint.files import EARLIER, Key, PositionFile
+from ..checkpoint.files import EARLIER, Key, PositionFile, SaveId
 from ..checkpoint.position import Position
-from ..checkpoint.records import SaveId
 from ..errors import CheckpointError
 from ..messages import explain
 from ..ranks.group import Group

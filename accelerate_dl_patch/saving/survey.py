@@ -1,19 +1,162 @@
-"""Looking at a checkpoint's folder together, so that all ranks come to the same judgement of it.
+"""Whether a checkpoint is complete, and which rank can read each of its files.
 
-Each node may have a disk of its own. If ranks judged by what they see alone, they could resume from different steps.
+The ranks may share one disk, have one per node, or come back on other nodes than they saved on. If they judged by what
+they see alone, they could resume from different steps. So one rank for each disk reports a `View` of the folder, and
+`judge` finds in all views together which files make up the checkpoint, and who has each.
 """
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
-from ..checkpoint.files import Key
-from ..checkpoint.folder import Contents, View, judge, listing, view_of
-from ..checkpoint.records import RECORD_NAME, digest, read_record
+from ..checkpoint import files, migrate
+from ..checkpoint.files import (
+    EARLIER,
+    RECORD_NAME,
+    SAMPLES_FOLDER,
+    Header,
+    Key,
+    Record,
+    digest,
+    read_record,
+    record_path,
+)
 from ..process import process_count, process_rank
 from ..ranks.group import Group
+
+
+@dataclass(frozen=True)
+class View:
+    """What one disk holds of a folder."""
+
+    headers: dict[Key, Header | None] = field(default_factory=dict)  # None for a damaged file
+    records: dict[int, Record] = field(default_factory=dict)  # by rank
+    markers: tuple[int, ...] = ()
+    has_other_files: bool = False
+
+
+@dataclass(frozen=True)
+class Contents:
+    holders: dict[Key, list[int]] = field(default_factory=dict)  # the places of the views that have each position file
+    unfinished: str | None = None  # why the save counts as cut short
+    error: str | None = None  # why it cannot be loaded
+    all_finished: bool = False  # whether every rank is known to have taken part
+
+    @property
+    def is_complete(self) -> bool:
+        """Damage after the save does not make it any less so: it must be neither passed over nor overwritten."""
+        return self.unfinished is None
+
+
+def listing(folder: Path) -> list[str]:
+    """Empty for a folder that is not there, or is someone else's. A passing fault of the disk is raised."""
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def view_of(folder: Path) -> View:
+    view = View()
+    markers = []
+    has_other_files = False
+    for name in listing(folder):
+        if found := files.POSITION_NAME.fullmatch(name):
+            view.headers[Key(int(found[1]), int(found[2]))] = files.read_header(folder / name)
+        elif found := RECORD_NAME.fullmatch(name):
+            if (record := read_record(folder / name)) is not None:
+                view.records[int(found[1])] = record
+        elif found := migrate.UNFINISHED_MARKER.fullmatch(name):
+            markers.append(int(found[1]))
+        elif name != SAMPLES_FOLDER.parts[0]:
+            has_other_files = True
+    return View(view.headers, view.records, tuple(markers), has_other_files)
+
+
+def judge(folder: Path, views: Sequence[View], sees_all_disks: bool = True) -> Contents:
+    holders: dict[Key, list[int]] = {}
+    for place, view in enumerate(views):
+        for key in view.headers:
+            holders.setdefault(key, []).append(place)
+    records = _newest_records(views)
+    if records and holders:
+        is_rank_zero_elsewhere = not sees_all_disks and not any(key.rank == 0 for key in holders)
+        return _judge_records(folder, views, records, is_rank_zero_elsewhere)
+
+    formats = {header.format for view in views for header in view.headers.values() if header}
+    markers = [rank for view in views for rank in view.markers]
+    if (rank := migrate.unfinished_rank(markers, formats)) is not None:
+        return _cut_short(folder, rank)
+    if not any(view.has_other_files for view in views):
+        damaged = "".join(f" {folder / key.name} is damaged or alone." for key in sorted(holders)[:1])
+        return Contents(unfinished="it is empty", error=f"{folder} is incomplete.{damaged} Use an earlier one.")
+    return Contents(holders)  # an older format's, or without `holders` stock's
+
+
+def _newest_records(views: Sequence[View]) -> dict[int, Record]:
+    found = [entry for view in views for entry in view.records.items()]
+    return dict(sorted(found, key=lambda entry: entry[1].time))
+
+
+def _cut_short(folder: Path, rank: int) -> Contents:
+    reason = f"rank {rank} never finished saving it"
+    record = record_path(folder, rank).name
+    return Contents(
+        unfinished=reason, error=f"{folder} is incomplete: {reason}, or {record} is lost. Use an earlier checkpoint."
+    )
+
+
+def _judge_records(
+    folder: Path, views: Sequence[View], records: dict[int, Record], is_rank_zero_elsewhere: bool
+) -> Contents:
+    # Rank 0 writes the model. Without its record, only one that vouches for all ranks, or for this node, will do.
+    vouching = (record for record in records.values() if record.all_finished or is_rank_zero_elsewhere)
+    leading = records.get(0) or next(vouching, None)
+    if leading is None:
+        return _cut_short(folder, 0)
+    current = {rank: record for rank, record in records.items() if record.save.is_same_save(leading.save)}
+    mixed = f"{folder} mixes files from different saves. The job probably died while overwriting it. Use another one."
+    if any(view.records and not any(record in current.values() for record in view.records.values()) for view in views):
+        return Contents(unfinished="a node holds another save under its name", error=mixed)
+
+    holders: dict[Key, list[int]] = {}
+    unfinished = error = None
+    for rank in range(leading.processes):
+        if rank in current:
+            for loader, checksum in zip(current[rank].loaders, current[rank].checksums, strict=True):
+                key = Key(loader, rank)
+                holders[key] = _holders(views, key, checksum)
+                if not holders[key] and any(key in view.headers for view in views):
+                    return Contents(unfinished="it was being overwritten", error=f"{mixed} See {key.name}.")
+                if not holders[key]:
+                    error = f"{folder / key.name} is missing. {EARLIER}"
+        elif rank not in records and (begun := _unrecorded(views, rank, leading.loaders)):
+            holders |= begun
+            if not leading.all_finished:
+                unfinished = f"rank {rank} never finished saving it"
+    return Contents(holders, unfinished, error, leading.all_finished)
+
+
+def _holders(views: Sequence[View], key: Key, checksum: str) -> list[int]:
+    """Who has the file that was recorded. Failing that, who has a damaged one, so that reading it tells the cause."""
+    found = {place: view.headers[key] for place, view in enumerate(views) if key in view.headers}
+    whole = [place for place, header in found.items() if header and header.checksum == checksum]
+    return whole or [place for place, header in found.items() if header is None]
+
+
+def _unrecorded(views: Sequence[View], rank: int, loaders: Sequence[int]) -> dict[Key, list[int]]:
+    """The files of a rank that has begun this save. Those of older formats are left over from another."""
+    holders: dict[Key, list[int]] = {}
+    for place, view in enumerate(views):
+        for key in (Key(loader, rank) for loader in loaders):
+            header = view.headers.get(key)
+            if key in view.headers and (header is None or migrate.has_completion_records(header.format)):
+                holders.setdefault(key, []).append(place)
+    return holders
+
 
 TRAINER_STATE = "trainer_state.json"
 _MOST_RANKS_THAT_LOOK_ALONE = 64  # Each then reads every rank's files, which a larger job shares out.

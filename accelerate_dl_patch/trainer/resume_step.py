@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
+from ..checkpoint.decide import Outcome, Resume
 from ..checkpoint.layout import Layout
-from ..checkpoint.resume import Outcome, Resume
 from ..errors import PatchError
 from .run import Run
 

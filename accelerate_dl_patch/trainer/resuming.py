@@ -13,15 +13,14 @@ from typing import Any
 
 from ..checkpoint import stored
 from ..checkpoint.position import Position
+from ..checkpoint.stock import numpy_arrays_allowed
 from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
-from ..loaders.detours import detour
-from ..loaders.loaded import Loaded
+from ..loaders.trial import detour
 from ..messages import explain, warn_once
 from ..ranks.group import Group
 from ..ranks.loads import LOAD_THE_CHECKPOINT
 from ..saving.loading import Loading, Target
-from ..saving.random_states import numpy_arrays_allowed
 from ..state import rng
 from .cutter import BatchCutter
 from .resume_step import Budget, SteeredStep, Steering, steer
@@ -112,31 +111,25 @@ class Resuming:
             self.steering = replace(self.steering, place=self.steering.place.moved_by(edited_by, self.budget))
         self._first_step = state.global_step
         state.global_step = SteeredStep(state.global_step, self.steering.place)
-        if (
-            (loaded := self._loaded()) is not None
-            and self.steering.place.steps
-            and self.cutter.parts_under(self._trainer) == 1
-        ):
-            loaded.is_stateful = False  # Trainer will ask for the position. A callback's own pass starts at the top.
-
-    def _loaded(self) -> Loaded | None:
-        return None if self.loader is None else self.loader.patch_core.resumer.loaded
+        will_skip = self.steering.place.steps > 0 and self.cutter.parts_under(self._trainer) == 1
+        if will_skip and self.loader is not None:
+            self.loader.patch_core.expect_skip()  # so that a callback's own pass starts at the top
 
     def get_resumed_dataloader(self, stock: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """A subclass may skip in a way of its own, or leave that to the loader."""
-        loaded = self._loaded()
-        if loaded is None:
+        if self.loader is None:
             return stock(dataloader, *args, **kwargs)
-        loaded.expect_training_loop(skips_by_hand=True)
+        self.loader.patch_core.expect_training_loop(skips_by_hand=True)
         rest = stock(dataloader, *args, **kwargs)
-        loaded.expect_training_loop(skips_by_hand=rest is not dataloader)
+        self.loader.patch_core.expect_training_loop(skips_by_hand=rest is not dataloader)
         return rest
 
     def position_elsewhere(self, has_ended_epoch: bool) -> Position | None:
         """If a subclass has made another loader for the rest of the epoch, only Trainer's count says where that is."""
-        loaded = self._loaded()
         steps = self._trainer.state.global_step - self._first_step
-        if loaded is None or self.loader is None or self.steering is None or self.budget is None or not steps:
+        if self.loader is None or self.steering is None or self.budget is None:
+            return None
+        if not (steps and self.loader.patch_core.is_armed):
             return None
         epoch, before = self.steering.place
         step = (before + steps) * self._trainer.args.gradient_accumulation_steps

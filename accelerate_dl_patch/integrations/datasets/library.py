@@ -4,7 +4,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from ...preparing.evidence import Survey
 from ...preparing.library import Certainty, DatasetLibrary, OfRankZero, SplitSign
-from ...sources.indexed.dealer import Samplers
+from ...sources.indexed.order import Samplers
 from . import streams, tables
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from ...checkpoint.layout import WORKERS
 from ...checkpoint.remainder import Remainder
-from ...errors import CheckpointError
+from ...errors import CheckpointError, IncompatibleError
 from ...sources.adapted.adapter import derives_from, parts_from
 from ...sources.adapted.resizable import RemainderLater, ResizableAdapter
 from ...state.declared import declares_state
@@ -157,14 +157,15 @@ class WebDatasetAdapter(ResizableAdapter):
             return lambda: Remainder("", obstacle=resizing.UNKNOWN)
         return self._latest_pass.ledger.remainder_later()
 
-    def obstacle_to(self, remainder: Remainder) -> str | None:
+    def check(self, remainder: Remainder) -> None:
         known = self._known()
         if known is None:
-            return resizing.UNKNOWN
+            raise IncompatibleError(resizing.UNKNOWN)
         torch_loader, plan = known
         if plan.shard_list != remainder.shard_list:
-            return f"the WebDataset had {remainder.shard_list} and has {plan.shard_list}"
-        return resizing.obstacle_in(self.loader, torch_loader, plan)
+            raise IncompatibleError(f"the WebDataset had {remainder.shard_list} and has {plan.shard_list}")
+        if obstacle := resizing.obstacle_in(self.loader, torch_loader, plan):
+            raise IncompatibleError(obstacle)
 
     def state_for(self, remainder: Remainder, epoch: int, seed: str) -> Any:
         torch_loader, plan = self._still_known()

@@ -1,8 +1,6 @@
 """One pass over a loader of another library.
 
-The loader reads ahead, and its state is costly, so the state cannot be asked for at a checkpoint. It is taken every few
-batches instead, and the latest one that is safe to resume from is the *anchor*. A resume restores the anchor, and reads
-again the batches that came after it.
+A place is the latest snapshot of its state that is safe to resume from, and the batches since (see `../replay.py`).
 """
 
 from collections.abc import Generator, Iterator
@@ -10,12 +8,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...checkpoint.states import AdaptedCursor, AdaptedHistory, AdaptedPlace
-from ...errors import CheckpointError
-from ...messages import replaying, warn_once
 from ...state import rng
 from ...state.snapshot import Snapshot
-from ..contract import REPLAY_ADVICE, Item, Opening, Reader
+from ..contract import ContinuingReader, Item, Opening, PassFacts
 from ..iterators import only_next, started
+from ..replay import SnapshotSchedule, ended_early, repeated_reads
 from .adapter import LoaderAdapter
 from .history import History, PassRecord
 from .resizable import RemainderLater, ResizableAdapter
@@ -28,7 +25,7 @@ class _Cursor(NamedTuple):
     remainder: RemainderLater | None
 
 
-class AdaptedReader(Reader):
+class AdaptedReader(ContinuingReader):
     def __init__(
         self,
         adapter: LoaderAdapter,
@@ -55,17 +52,13 @@ class AdaptedReader(Reader):
         saved: AdaptedCursor | None = opening.cursor
         was_redealt = saved is not None and saved.is_redealt
         self._is_redealt = was_redealt and opening.seek
-        self.has_lost_the_order = was_redealt and not opening.seek
         remainder = saved.remainder if saved is not None and opening.seek else None
         self.cursor = _Cursor(goal, lambda: remainder)
         is_mere_count = adapter.may_replay or (opening.resume is not None and opening.resume.position.lacks_samples)
         lacks_state = not has_state or (is_mere_count and goal.anchor is None)
-        self.replays = goal.batches > 0 and not goal.is_end and lacks_state
+        has_reads_to_repeat = goal.batches > 0 and not goal.is_end
+        self.facts = PassFacts(has_reads_to_repeat and lacks_state, has_lost_the_order=was_redealt and not opening.seek)
         self.items = self._read(goal)
-
-    @property
-    def start(self) -> AdaptedHistory:
-        return self._start
 
     def _reach(self, goal: AdaptedPlace) -> Iterator[Any]:
         """The loader's batches after `goal`. It has been restored to the goal's anchor."""
@@ -74,16 +67,9 @@ class AdaptedReader(Reader):
         else:
             with rng.Rerun(self._launch).active():
                 batches = started(only_next(self._adapter.iterate()))
-        behind = goal.batches - goal.anchored
-        if self.replays:
-            warn_once(REPLAY_ADVICE)
-        counts = replaying(behind, "batch") if self.replays else range(behind)
-        for count in counts:
+        for count in repeated_reads(goal.batches - goal.anchored, "batch", self.facts.replays):
             if self._log.run(goal.anchored + count, next, batches, _END) is _END:
-                raise CheckpointError(
-                    f"The loader ended after {goal.anchored + count} batches, but the checkpoint was taken after "
-                    f"{goal.batches}. Resume with the data that it was taken on."
-                )
+                raise ended_early(goal.anchored + count, goal.batches, "batches")
         return batches
 
     def _read(self, goal: AdaptedPlace) -> Generator[Item, None, None]:
@@ -102,6 +88,7 @@ class AdaptedReader(Reader):
             if state is not None:
                 record.anchor = Snapshot(state)
 
+        schedule = SnapshotSchedule(self._every or 0, None if anchor is None else count - anchored)
         candidate: Snapshot | None = None  # a state that has yet to prove safe
         candidate_count = 0
         while (batch := self._log.run(count, next, batches, _END)) is not _END:
@@ -109,11 +96,12 @@ class AdaptedReader(Reader):
             # Before a newer state is taken, because one from the last batch may mean anything.
             record.anchor = anchor or record.anchor
             record.reads = count - anchored
-            is_due = self._every and candidate is None and (anchor is None or count - anchored >= self._every)
+            is_due = self._every and schedule.count_read() and candidate is None
             state = adapter.state(count - first) if is_due else None
             if state is not None:
                 candidate = Snapshot(state)
                 candidate_count = count
+                schedule.note_snapshot()
             if candidate is not None and adapter.can_rely_on_state():
                 anchor = candidate
                 anchored = candidate_count
@@ -127,7 +115,7 @@ class AdaptedReader(Reader):
                 self._last_states[place] = Snapshot(adapter.state(place - first))
         self._history.finish(record)
 
-    def complete(self, cursor: _Cursor) -> AdaptedCursor:
+    def complete(self, cursor: _Cursor) -> tuple[AdaptedHistory, AdaptedCursor]:
         place = cursor.place
         count = place.batches
         first = self._first
@@ -137,11 +125,13 @@ class AdaptedReader(Reader):
             state = self._last_states.get(count) or Snapshot(self._adapter.state(count - first))
             place = AdaptedPlace(count, count, state)
         remainder = cursor.remainder() if cursor.remainder and not place.is_end else None
-        return AdaptedCursor(place, self._log.since(place.anchored), remainder=remainder, is_redealt=self._is_redealt)
+        log = self._log.since(place.anchored)
+        return self._start, AdaptedCursor(place, log, remainder=remainder, is_redealt=self._is_redealt)
 
     def begin_pass(self, cursor: _Cursor) -> None:
         if cursor.place.batches:
-            self._start = replace(self._start, origin=self.complete(cursor).place)
+            start, completed = self.complete(cursor)
+            self._start = replace(start, origin=completed.place)
 
     def caught_up(self, precisely: bool) -> None:
         self._history.caught_up()

@@ -1,7 +1,7 @@
 """What an adapter adds if its loader can finish an epoch with other ranks, workers or batch sizes.
 
-This is not public API. `checkpoint/redeal.py` decides who reads what; the adapter only names what is left, and reads
-what it is given.
+This is not public API. `checkpoint/reshard/shards.py` decides who reads what. The adapter only names what is left, and
+reads what it is given.
 """
 
 from abc import ABC, abstractmethod
@@ -20,8 +20,8 @@ class ResizableAdapter(LoaderAdapter, ABC):
         """What is left after the latest batch. This is called for every batch, and its result only for a checkpoint."""
 
     @abstractmethod
-    def obstacle_to(self, remainder: Remainder) -> str | None:
-        """Why the loader, as it is now, cannot read `remainder`."""
+    def check(self, remainder: Remainder) -> None:
+        """Raises `IncompatibleError` if the loader, as it is now, cannot read `remainder`."""
 
     @abstractmethod
     def state_for(self, remainder: Remainder, epoch: int, seed: str) -> Any:

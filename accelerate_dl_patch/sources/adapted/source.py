@@ -9,14 +9,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ...checkpoint.decide import Resume
 from ...checkpoint.layout import BY_THE_DATA, Layout
-from ...checkpoint.redeal import cursor_of
-from ...checkpoint.resume import Resume
+from ...checkpoint.position import InEpoch
+from ...checkpoint.reshard.shards import cursor_of
 from ...checkpoint.states import AdaptedCursor, AdaptedHistory, AdaptedPlace
+from ...errors import IncompatibleError
 from ...state import rng
 from ...state.snapshot import Snapshot
 from .. import epochs
-from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from ..contract import Opening, Reader, Sharding, Source, Traits
+from ..replay import LOGGED_READS
 from .adapter import LoaderAdapter
 from .history import History, PassRecord
 from .reader import AdaptedReader
@@ -26,8 +29,7 @@ from .resizable import ResizableAdapter
 class AdaptedSource(Source):
     def __init__(self, adapter: LoaderAdapter, sharding: Sharding) -> None:
         self.loader = adapter.loader
-        self.continues_after_break = adapter.continues
-        self.seeks = adapter.has_state()
+        self.traits = Traits(seeks=adapter.has_state(), continues_after_break=adapter.continues)
         self.state_methods = adapter.state_methods
         self._adapter = adapter
         self._own_part = sharding.own_part
@@ -52,6 +54,12 @@ class AdaptedSource(Source):
         rank, world = self._own_part
         return replace(layout, mode=BY_THE_DATA, rank=rank, world=world)
 
+    def epoch_samples(self) -> None:
+        """The patch sees only batches."""
+
+    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+        return False
+
     def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
         loader = self.loader
         if hasattr(loader, "set_epoch"):
@@ -59,7 +67,9 @@ class AdaptedSource(Source):
         elif type(self._adapter) is LoaderAdapter and hasattr(loader, "dataset"):  # Libraries count for themselves.
             self._history.read(epochs.set_epoch, loader, epoch, reach)
 
-    def open(self, opening: Opening) -> Reader:
+    def open(self, opening: Opening) -> Reader | None:
+        if not opening.reads:
+            return None
         start: AdaptedHistory | None = opening.start
         goal = self._goal(opening)
         earlier_draws = opening.cursor.rng_log if opening.resume and opening.resume.exact else ()
@@ -91,7 +101,7 @@ class AdaptedSource(Source):
     def _resized_place(self, cursor: AdaptedCursor, opening: Opening) -> AdaptedPlace:
         """A place in an epoch that began with other ranks, workers or batch sizes."""
         adapter = self._adapter
-        assert isinstance(adapter, ResizableAdapter)  # `obstacle_to` has seen to that.
+        assert isinstance(adapter, ResizableAdapter)  # `check` has seen to that.
         assert cursor.remainder is not None and opening.resume is not None
         place = cursor.place
         if place.anchor is not None:
@@ -102,22 +112,19 @@ class AdaptedSource(Source):
         state = adapter.state_for(cursor.remainder, opening.epoch, seed)
         return AdaptedPlace(anchor=Snapshot(state))
 
-    def obstacle_to(self, resume: Resume) -> str | None:
-        cursor = cursor_of(resume.position)
-        if cursor is None or not cursor.is_redealt or not resume.position.is_mid_epoch:
-            return None
-        remainder = cursor.remainder
-        if remainder is None:  # This rank has nothing left to read.
-            return None
-        if not isinstance(self._adapter, ResizableAdapter):
-            obstacle: str | None = "this loader cannot read a part of a shard"
-        elif cursor.place.anchor is None and remainder.obstacle:
-            obstacle = remainder.obstacle
-        else:
-            obstacle = self._adapter.obstacle_to(remainder)
-        if obstacle is None:
-            return None
-        return f"the epoch began with other ranks, workers or batch sizes, and {obstacle}"
+    def check(self, resume: Resume) -> None:
+        cursor = cursor_of(resume.position) if resume.position.is_mid_epoch else None
+        remainder = cursor.remainder if cursor is not None and cursor.is_redealt else None
+        if cursor is None or remainder is None:  # A rank that has nothing left to read has none either.
+            return
+        try:
+            if not isinstance(self._adapter, ResizableAdapter):
+                raise IncompatibleError("this loader cannot read a part of a shard")
+            if cursor.place.anchor is None and remainder.obstacle:
+                raise IncompatibleError(remainder.obstacle)
+            self._adapter.check(remainder)
+        except IncompatibleError as error:
+            raise IncompatibleError(f"the epoch began with other ranks, workers or batch sizes, and {error}") from error
 
     def carry_over(self) -> AdaptedHistory:
         loaded = None
@@ -128,14 +135,14 @@ class AdaptedSource(Source):
             return history
         return replace(history, between=Snapshot(loaded))
 
-    def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
-        assert isinstance(resume.position.carry_over, AdaptedHistory)
-        self._history.adopt(resume.position.carry_over)
-        self._inherited = True
+    def restore(self, resume: Resume, registered: Collection[Any], is_new_load: bool) -> None:
+        if isinstance(resume.position.carry_over, AdaptedHistory):
+            self._history.adopt(resume.position.carry_over)
+            self._inherited = True
 
-    def load_own_state(self, state: Any) -> bool:
+    def load_own_state(self, state: Any) -> None:
+        """Take a state that the library has made."""
         between = Snapshot(state)
         self._adapter.restore(state)
         self._history.adopt(replace(self._history.capture(), between=between, passes=()))
         self._inherited = False
-        return True

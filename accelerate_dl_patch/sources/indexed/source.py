@@ -14,9 +14,9 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import DataLoader
 
+from ...checkpoint.decide import REMEDY, Resume
 from ...checkpoint.layout import BY_THE_DATA, INDEXED, Layout
 from ...checkpoint.position import InEpoch
-from ...checkpoint.resume import REMEDY, Resume
 from ...checkpoint.states import IndexedCarryOver, IndexedCursor, IndexedStart, Snapshots, WorkerSnapshot
 from ...checkpoint.stored import thaw
 from ...errors import CheckpointError
@@ -29,19 +29,16 @@ from ...state.changes import Attributes
 from ...state.effects import SideEffects
 from ...state.walk import parts_of
 from .. import epochs
-from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from ..contract import Opening, Reader, Sharding, Source, Traits
 from ..iterators import is_one_shot
+from ..replay import LOGGED_READS
 from ..workers import Workers
 from .common_order import CommonOrder
-from .dealer import Dealer, Samplers
-from .fetcher import DatasetState, Fetcher
-from .order import Order
-from .reader import IndexedReader, Loading
+from .order import Dealer, Order, Samplers
+from .reader import DatasetState, Fetcher, IndexedReader, Loading
 
 
 class IndexedSource(Source):
-    jumps = True
-
     def __init__(self, loader: DataLoader, sharding: Sharding) -> None:
         self.loader = loader
         self._sharding = sharding
@@ -56,7 +53,7 @@ class IndexedSource(Source):
         self._prepared_length = self._length()
         # A shard wrapper inside the user's own batch sampler pads where the patch cannot see.
         shards = [sampler for sampler in epochs.samplers_of(loader) if isinstance(sampler, BatchSamplerShard)]
-        self.knows_padding = all(shard is samplers.shard for shard in shards)
+        self.traits = Traits(jumps=True, knows_padding=all(shard is samplers.shard for shard in shards))
 
     def _find_effects(self) -> SideEffects:
         collate = self.loader.collate_fn
@@ -82,7 +79,7 @@ class IndexedSource(Source):
             batch_size=share.size or None,
             workers=self.loader.num_workers,
             length=self._length(),
-            elastic=self.knows_padding,
+            elastic=self.traits.knows_padding,
             shares=share.count,
             world=share.count,
             rank=share.index,
@@ -107,9 +104,6 @@ class IndexedSource(Source):
     def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
         self._samplers.tell_epoch(epochs.set_epoch, self.loader, epoch, reach)
 
-    def own_draws(self) -> Any:
-        return self._effects.capture(own_rng=False).generators
-
     def is_steered_by_script(self, saved: InEpoch | None) -> bool:
         start = saved and saved.start
         return self._samplers.are_set_unlike(start.samplers if isinstance(start, IndexedStart) else None)
@@ -126,7 +120,7 @@ class IndexedSource(Source):
         return begun
 
     def _common_order(self, begin: Callable[[], Order]) -> Order:
-        relay = self._sharding.relay_for_pass()
+        relay = self._sharding.relays and self._sharding.relays()
         return begin() if relay is None else CommonOrder(relay, self._samplers, self._can_rewind, begin).open()
 
     def _new_dealer(self, start: IndexedStart, log: rng.RngLog) -> Dealer:
@@ -152,8 +146,7 @@ class IndexedSource(Source):
     def _prefetch(self) -> int:
         return self.loader.num_workers * (self.loader.prefetch_factor or 0)
 
-    def idle(self, opening: Opening) -> None:
-        self._loading.workers.begin_pass(opening.has_own_workers)
+    def _open_without_reading(self) -> None:
         samplers = Samplers(self.loader)
         self._samplers.begin_reading()
         begun = self._begin(samplers, not self._loading.workers.carry_on, self.loader.num_workers > 0)
@@ -161,8 +154,11 @@ class IndexedSource(Source):
             Dealer(samplers, samplers.order(begun, rng.RngLog(0))).jump(self._prefetch)
         self._samplers.end_reading()
 
-    def open(self, opening: Opening) -> Reader:
+    def open(self, opening: Opening) -> Reader | None:
         self._loading.workers.begin_pass(opening.has_own_workers)
+        if not opening.reads:
+            self._open_without_reading()
+            return None
         self._dataset_state.note_first()
         log_length = LOGGED_READS + opening.read_ahead + self._prefetch
         order_log = rng.RngLog(log_length, opening.cursor.order_log if opening.cursor else (), self._samplers.read)
@@ -222,7 +218,8 @@ class IndexedSource(Source):
         """From the sampler's own state, if it has one that seeks."""
         resume = opening.resume
         assert resume is not None
-        if not opening.seek or opening.cursor.anchor is None or resume.resized_from is not None:
+        can_seek = opening.cursor.anchor is not None and resume.resized_from is None
+        if not (opening.seek and can_seek):
             return None
         samplers = Samplers(self.loader)
         before = rng.capture()
@@ -255,12 +252,15 @@ class IndexedSource(Source):
         seeding = workers.seeding if workers.carry_on else None
         return IndexedCarryOver(samplers, seeding, self._lasting_snapshots(), self._dataset_state.if_changed())
 
-    def forget_the_script(self) -> None:
-        self._samplers.forget_the_script()
+    def check(self, resume: Resume) -> None:
+        """A count of samples fits wherever the layouts do."""
 
-    def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
+    def restore(self, resume: Resume, registered: Collection[Any], is_new_load: bool) -> None:
+        if is_new_load:
+            self._samplers.forget_the_script()
         carry_over = resume.position.carry_over
-        assert isinstance(carry_over, IndexedCarryOver)
+        if not isinstance(carry_over, IndexedCarryOver):
+            return
         self._samplers.restore(_attributes_for(resume, carry_over.samplers), leave=registered)
         self._loading.workers.inherit(carry_over.seeding if resume.exact else None)
         self._loading.snapshots = carry_over.workers if resume.exact else ()

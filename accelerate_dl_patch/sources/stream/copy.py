@@ -1,7 +1,6 @@
 """One copy of a stream, sample by sample: getting to a place in it, and remembering the way there.
 
-A stream's `state_dict` may be costly, so it is taken only every few batches, as an *anchor*. A place is the latest
-anchor and the number of samples since. A stream without state has no anchor, and its place is a count from the top.
+A place is the latest snapshot of the stream's `state_dict`, and the number of samples since (see `../replay.py`).
 """
 
 from collections import deque

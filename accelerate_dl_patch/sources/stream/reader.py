@@ -11,10 +11,11 @@ from typing import Any
 from ...batches import fingerprint
 from ...checkpoint.encoding import is_loadable
 from ...checkpoint.states import Snapshots, StreamCursor, StreamStart, WorkerState
-from ...messages import replaying, warn_once
+from ...messages import warn_once
 from ...state import rng
 from ...state.snapshot import Snapshot
-from ..contract import REPLAY_ADVICE, Item, Reader
+from ..contract import Item, PassFacts, Reader
+from ..replay import repeated_reads
 from ..workers import Task
 from .worker import Goal, Report, StreamWorker, updated
 
@@ -38,7 +39,13 @@ class StreamReader(Reader):
     """The source says who reads, by calling `read_here` or `read_through`."""
 
     def __init__(
-        self, start: StreamStart, goals: list[Goal], template: StreamCursor, per_batch: int, log: rng.RngLog
+        self,
+        start: StreamStart,
+        goals: list[Goal],
+        template: StreamCursor,
+        per_batch: int,
+        log: rng.RngLog,
+        facts: PassFacts,
     ) -> None:
         """`template` gives the first turn, and what this pass's cursors say of other hardware."""
         self._start = start
@@ -49,20 +56,13 @@ class StreamReader(Reader):
         self.on_catching_up: Callable[[bool], None] | None = None
         self.on_end: Callable[[Snapshots], None] | None = None
         self._batches_behind = 0
+        replays = False
         for goal in goals:
             state = goal.state
             size = goal.old_share.total if goal.old_share else per_batch
             self._batches_behind = max(self._batches_behind, -((state.anchored - state.samples) // size))
-            self.replays = self.replays or (state.samples >= size and state.anchor is None)
-        if self.replays:
-            warn_once(REPLAY_ADVICE)
-
-    @property
-    def start(self) -> StreamStart:
-        return self._start
-
-    def _rounds(self, count: int, unit: str) -> Any:
-        return replaying(count, unit) if self.replays else range(count)
+            replays |= state.samples >= size and state.anchor is None
+        self.facts = replace(facts, replays=replays)
 
     def read_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> None:
         """With a single worker, which shares the training process's generators."""
@@ -74,7 +74,7 @@ class StreamReader(Reader):
     def _from_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> Generator[Item, None, None]:
         stream = worker.stream
         worker.open(self._goals[0])
-        for _ in self._rounds(self._batches_behind, "batch"):
+        for _ in repeated_reads(self._batches_behind, "batch", self.facts.replays):
             self._log.run(stream.state.samples, worker.catch_up)
         self.cursor = ((stream.state,), 0)
         while (read := self._log.run(stream.state.samples, worker.read)) is not None:
@@ -85,10 +85,11 @@ class StreamReader(Reader):
         if not count:  # More ranks have come than there are lanes.
             return
         rounds = -(-self._batches_behind // _CATCH_UP_BATCHES)
+        unit = f"{_CATCH_UP_BATCHES * count} batches"
         replies = run(self._calls(rounds, is_persistent))
         try:
             states = [WorkerState()] * count
-            for _ in chain(["opening"], self._rounds(rounds, f"{_CATCH_UP_BATCHES * count} batches")):
+            for _ in chain(["opening"], repeated_reads(rounds, unit, self.facts.replays)):
                 states = [updated(state, next(replies)[1].content.news) for state in states]
             self.cursor = (tuple(states), self._template.turn)
             yield from self._batches(replies, states)
@@ -130,9 +131,9 @@ class StreamReader(Reader):
         if self.on_end is not None:
             self.on_end(tuple(carry_overs))
 
-    def complete(self, cursor: _Cursor) -> StreamCursor:
+    def complete(self, cursor: _Cursor) -> tuple[StreamStart, StreamCursor]:
         states, turn = cursor
-        return replace(
+        return self._start, replace(
             self._template,
             samples=sum(state.samples for state in states),
             workers=tuple(state._replace(head=_storable(state.head)) for state in states),

@@ -1,7 +1,6 @@
 """Iterable datasets: each worker's state is kept every few batches, and a resume reads on from there.
 
-Asking a stream for its state costs time, so a position holds the latest one, the *anchor*, and the samples since. An
-epoch that began with other workers or ranks is finished by stand-ins for them: see `guests.py`.
+An epoch that began with other workers or ranks is finished by stand-ins for them: see `guests.py`.
 """
 
 from collections.abc import Collection, Generator
@@ -13,12 +12,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ...checkpoint.handover import cursor_of, workers_at_start
+from ...checkpoint.decide import Resume
 from ...checkpoint.layout import Layout
 from ...checkpoint.position import InEpoch
-from ...checkpoint.resume import Resume
+from ...checkpoint.reshard.streams import cursor_of, workers_at_start
 from ...checkpoint.states import Snapshots, StreamCarryOver, StreamCursor, StreamStart, WorkerSnapshot, WorkerState
 from ...checkpoint.stored import thaw
+from ...errors import IncompatibleError
 from ...messages import warn_once
 from ...process import process_count, process_rank
 from ...state import rng
@@ -28,7 +28,8 @@ from ...state.effects import SideEffects
 from ...state.generators import Generators
 from ...state.walk import parts_of
 from .. import epochs
-from ..contract import LOGGED_READS, Opening, Reader, Sharding, Source
+from ..contract import Opening, PassFacts, Reader, Relay, Sharding, Source, Traits
+from ..replay import LOGGED_READS
 from ..share import Share
 from ..workers import Workers, pinner
 from .copy import StreamCopy
@@ -48,7 +49,7 @@ class StreamSource(Source):
         self._shape = StreamShape(loader, sharding)
         self._dataset = self._shape.dataset
         self._kind = self._shape.kind
-        self.seeks = declares_state(self._dataset)
+        self.traits = Traits(seeks=declares_state(self._dataset))
         self._attributes = ChangedAttributes(self._dataset)
         self._seeder = Generators(parts_of(SimpleNamespace(generator=loader.generator)))
         self._effects = SideEffects(loader.collate_fn, loader.collate_fn)
@@ -70,17 +71,11 @@ class StreamSource(Source):
     def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
         self._attributes.tell_epoch(epochs.set_epoch, self.loader, epoch, reach)
 
-    def own_draws(self) -> Any:
-        return self._effects.capture(own_rng=False).generators, self._attributes.generators.capture()
-
     def is_steered_by_script(self, saved: InEpoch | None) -> bool:
         cursor = saved and saved.cursor
         start = cursor.workers[0].start if isinstance(cursor, StreamCursor) and cursor.workers else None
-        is_known = start is not None and start.is_whole
-        return self._attributes.are_set_unlike(thaw(start, WorkerSnapshot).attributes if start and is_known else None)
-
-    def seeking_note(self) -> str | None:
-        return self._shape.description.seeking_note
+        attributes = thaw(start, WorkerSnapshot).attributes if start is not None and start.is_whole else None
+        return self._attributes.are_set_unlike(attributes)
 
     # Beginning a pass
 
@@ -95,20 +90,22 @@ class StreamSource(Source):
             rng.draw_seed(generator)  # drawn after the workers have got theirs
         return seed
 
-    def idle(self, opening: Opening) -> None:
-        self._workers.begin_pass(opening.has_own_workers)
+    def _open_without_reading(self) -> None:
         self._draw()
         if not self.loader.num_workers:
             self._attributes.begin_reading()
             self._attributes.read(iter, self._dataset)  # It may hold a collective.
 
-    def open(self, opening: Opening) -> Reader:
+    def open(self, opening: Opening) -> Reader | None:
         self._workers.begin_pass(opening.has_own_workers)
+        if not opening.reads:
+            self._open_without_reading()
+            return None
         self._inherited |= self._workers.are_busy  # New ones begin as those began their pass.
         cursor: StreamCursor | None = opening.cursor
         has_lost_the_order = cursor is not None and cursor.lanes is not None and not opening.seek
         if has_lost_the_order:
-            opening = replace(opening, resume=None)
+            opening = replace(opening, resume=None, start=None, cursor=None)
         start, saved = self._start_anew(opening) if opening.resume is None else self._start_again(opening)
         if self._shape.stride is not None and not hasattr(self._dataset, "set_epoch"):
             with suppress(AttributeError):  # as IterableDatasetShard does, to give all ranks one order
@@ -121,11 +118,13 @@ class StreamSource(Source):
         old_share = self._old_share(opening)
         goals = [Goal(opening.epoch, setup, state, restore, old_share, opening.reach) for state in saved.workers]
         log = rng.RngLog(LOGGED_READS + batching.anchor_every + opening.read_ahead, saved.rng_log)
-        reader = StreamReader(start, goals, saved, batching.share.total, log)
-        reader.has_lost_the_order = has_lost_the_order
+        shape = self._shape
+        order = self._kind.resizer.order(shape.whole) if shape.needs_one_order else None
+        facts = PassFacts(
+            seeking_note=shape.description.seeking_note, shared_order=order, has_lost_the_order=has_lost_the_order
+        )
+        reader = StreamReader(start, goals, saved, batching.share.total, log, facts)
         self._choose_who_reads(reader, opening, saved, batching, setup)
-        if self._shape.needs_one_order:
-            reader.shared_order = self._kind.resizer.order(self._shape.whole)
         return reader
 
     def _start_anew(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
@@ -141,8 +140,12 @@ class StreamSource(Source):
         states = [WorkerState(start=each) for each in inherited or [None] * max(self.loader.num_workers, 1)]
         return start, StreamCursor(0, tuple(states), 0, [])
 
+    def _relay(self) -> Relay | None:
+        relays = self._shape.sharding.relays
+        return None if relays is None else relays()
+
     def _seed_workers_alike(self) -> None:
-        relay = self._shape.sharding.relay_for_pass() if self.loader.num_workers else None
+        relay = self._relay() if self.loader.num_workers else None
         if relay is not None and (seeding := relay.share(0, self._workers.seeding)) != self._workers.seeding:
             self._workers.reset(seeding)
 
@@ -197,7 +200,7 @@ class StreamSource(Source):
                 reader.on_end = partial(setattr, self, "_carry_overs")
                 return reader.read_through(partial(self._run, worker), self._workers.are_persistent)
             self._local = stream
-            worker.relay = self._shape.sharding.relay_for_pass()
+            worker.relay = self._relay()
             reader.on_catching_up = partial(_catch_up, stream, opening.resume)
             return reader.read_here(worker, pinner(loader))
 
@@ -247,28 +250,29 @@ class StreamSource(Source):
         order = self._kind.resizer.order(self._shape.whole)
         return StreamCarryOver(seeding, lasting, self._seeder.capture(), self._seeder.seeds, order)
 
-    def obstacle_to(self, resume: Resume) -> str | None:
+    def check(self, resume: Resume) -> None:
         if not self._has_guests(resume):
-            return None
+            return
         try:
             self._kind.resizer.copy(self._shape.whole)
         except Exception as error:
-            return f"the epoch began with other ranks or workers, and the stream cannot be copied for them ({error})"
-        return None
+            raise IncompatibleError(
+                f"the epoch began with other ranks or workers, and the stream cannot be copied for them ({error})"
+            ) from error
 
-    def forget_the_script(self) -> None:
-        self._attributes.forget_the_script()
-
-    def inherit(self, resume: Resume, registered: Collection[Any]) -> None:
+    def restore(self, resume: Resume, registered: Collection[Any], is_new_load: bool) -> None:
+        if is_new_load:
+            self._attributes.forget_the_script()
         carry_over = resume.position.carry_over
-        assert isinstance(carry_over, StreamCarryOver)
+        if not isinstance(carry_over, StreamCarryOver):
+            return
         self._seeder.restore(carry_over.generator, leave=self._seeder.reseeded(carry_over.seeds))
         if carry_over.order is not None and resume.same_data:
             self._kind.resizer.restore_order(
                 self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order
             )
-        has_guests = self._has_guests(resume)
-        fits = len(carry_over.workers) == max(self.loader.num_workers, 1) and resume.same_data and not has_guests
+        has_same_workers = len(carry_over.workers) == max(self.loader.num_workers, 1) and not self._has_guests(resume)
+        fits = has_same_workers and resume.same_data
         self._workers.inherit(carry_over.seeding if fits or resume.exact else None)
         self._carry_overs = carry_over.workers if fits else ()
         self._inherited = True

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import get_worker_info
 
 from ...checkpoint.states import WorkerState
-from ...errors import CheckpointError
 from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
 from ..contract import Relay
 from ..draws import with_draws_of_rank_zero
 from ..epochs import Reach
+from ..replay import SnapshotSchedule, ended_early
 from ..share import Share
 from ..workers import Note
 from .copy import StreamCopy
@@ -78,7 +78,7 @@ class StreamWorker:
         effects.begin_reading()
         self._goal = goal
         self._batches = 0
-        self._until_anchor = self._batching.anchor_every if goal.state.anchored else 1
+        self._schedule = SnapshotSchedule(self._batching.anchor_every, 0 if goal.state.anchored else None)
         self._reported = WorkerState()
 
     @property
@@ -93,10 +93,7 @@ class StreamWorker:
         # Less than a batch is missing after a short one, which met the end.
         self._read(share, min(wanted - stream.state.samples, share.total))
         if stream.ended and stream.state.samples < wanted:
-            raise CheckpointError(
-                f"The stream ended after {stream.state.samples} samples, but the checkpoint was taken after {wanted}. "
-                "Resume with the dataset that it was taken on, or start the epoch anew."
-            )
+            raise ended_early(stream.state.samples, wanted, "samples")
         if self._goal.old_share and not self.is_behind:
             stream.set_anchor()  # An anchor must be followed by batches of one size only.
 
@@ -115,10 +112,9 @@ class StreamWorker:
         self._batches += 1
         if is_time_to_look(self._batches):
             self._batching.effects.look_again()
-        self._until_anchor -= 1
-        if self._until_anchor <= 0 and is_whole:
+        if self._schedule.count_read() and is_whole:
             stream.set_anchor()
-            self._until_anchor = self._batching.anchor_every
+            self._schedule.note_snapshot()
         return batch
 
     def _collate(self, samples: Any, keep: float | None) -> Batch:

@@ -7,20 +7,14 @@ from the outlines, and needs the whole position only of the ranks whose begun sh
 If only the workers have changed, a rank keeps the library's state instead, and so its batches stay the same.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from .layout import WORKERS, Layout
-from .position import Position
-from .remainder import Piece, Remainder, in_turns
-from .states import AdaptedCursor, AdaptedHistory, AdaptedPlace
-
-
-@dataclass(frozen=True)
-class Share:
-    position: Position  # in the new layout, as if this rank had saved it
-    ranks: frozenset[int]  # whose positions it was made from
-    exact: bool = False  # whether its batches are those that the saved run would have had
+from ...errors import IncompatibleError
+from ..layout import BY_THE_DATA, WORKERS, Layout
+from ..position import Position, Saved
+from ..remainder import Piece, Remainder, in_turns
+from ..states import AdaptedCursor, AdaptedHistory, AdaptedPlace
+from . import Resharded
 
 
 def cursor_of(position: Position | None) -> AdaptedCursor | None:
@@ -37,35 +31,36 @@ def was_redealt(position: Position | None) -> bool:
     return cursor is not None and cursor.is_redealt
 
 
-def reshard_adapted(saved: Mapping[int, Position | None], nearest: int, layout: Layout) -> Share | str:
-    """The share of the rank that has `layout`, or why it has none. All else comes from the position of `nearest`."""
-    template = saved[nearest]
-    assert template is not None and template.layout is not None
+def can_reshard(saved: Layout, layout: Layout) -> bool:
+    return saved.mode == layout.mode == BY_THE_DATA
+
+
+def reshard(saved: Saved, template: Position, layout: Layout) -> Resharded:
+    """The pieces for the rank that has `layout`. All else is taken from `template`."""
+    assert template.layout is not None
     remainders = _remainders(saved, template.layout.world)
-    if isinstance(remainders, str):
-        return remainders
-    if layout.has_parts_of(template.layout):
+    if layout.world == template.layout.world:
         # Workers or batch size may have changed on this rank alone, so it must not count on the others to deal.
         return _own_share(remainders[layout.rank], template, layout)
 
     pieces, ranks = _pieces_for(layout, remainders)
     position = _position_at(_top_of(Remainder(remainders[0].shard_list, pieces)), template, layout)
     # Shards do not come out even, so the ranks will have to feed each other.
-    return Share(replace(position, traded=True), ranks)
+    return Resharded(replace(position, traded=True), ranks)
 
 
-def _remainders(saved: Mapping[int, Position | None], world: int) -> list[Remainder] | str:
-    """One for each old rank, or why they do not add up to the rest of the epoch."""
+def _remainders(saved: Saved, world: int) -> list[Remainder]:
+    """One for each old rank. Raises unless they add up to the rest of the epoch."""
     positions = {rank: position for rank, position in sorted(saved.items()) if position is not None}
     parts = [position.layout.rank for position in positions.values() if position.layout is not None]
     lost = sorted(set(range(world)) - set(parts))
     if lost:
-        return f"the position of old rank {lost[0]} is not there"
+        raise IncompatibleError(f"the position of old rank {lost[0]} is not there")
     if parts != sorted(saved):
-        return "several old ranks have read the same part of the data"
+        raise IncompatibleError("several old ranks have read the same part of the data")
     ahead = [rank for rank, position in positions.items() if not position.is_mid_epoch]
     if ahead:
-        return f"old rank {ahead[0]} was no longer in the epoch"
+        raise IncompatibleError(f"old rank {ahead[0]} was no longer in the epoch")
 
     cursors = [cursor_of(position) for position in positions.values()]
     known = [cursor.remainder for cursor in cursors if cursor is not None and cursor.remainder is not None]
@@ -76,20 +71,20 @@ def _remainders(saved: Mapping[int, Position | None], world: int) -> list[Remain
         elif cursor is not None and cursor.place.is_end and known:
             remainders.append(Remainder(known[0].shard_list))
         else:
-            return "the checkpoint does not say which samples are left"
-    return _conflict_among(remainders) or remainders
+            raise IncompatibleError("the checkpoint does not say which samples are left")
+    _check_no_conflict(remainders)
+    return remainders
 
 
-def _conflict_among(remainders: list[Remainder]) -> str | None:
+def _check_no_conflict(remainders: list[Remainder]) -> None:
     for remainder in remainders:
         if remainder.obstacle is not None:
-            return remainder.obstacle
+            raise IncompatibleError(remainder.obstacle)
     if len({remainder.shard_list for remainder in remainders}) > 1:
-        return "the old ranks had different lists of shards"
+        raise IncompatibleError("the old ranks had different lists of shards")
     shards = [piece.shard for remainder in remainders for piece in remainder.pieces]
     if len(set(shards)) < len(shards):
-        return "several old ranks or workers were to read the same shard"
-    return None
+        raise IncompatibleError("several old ranks or workers were to read the same shard")
 
 
 def _pieces_for(layout: Layout, remainders: list[Remainder]) -> tuple[tuple[Piece, ...], frozenset[int]]:
@@ -113,15 +108,22 @@ def _pieces_for(layout: Layout, remainders: list[Remainder]) -> tuple[tuple[Piec
     return tuple(pieces), old_ranks
 
 
-def _own_share(remainder: Remainder, own: Position, layout: Layout) -> Share:
+def _own_share(remainder: Remainder, own: Position, layout: Layout) -> Resharded:
     cursor = cursor_of(own)
     assert cursor is not None and own.layout is not None
     ranks = frozenset({layout.rank})
     # Without workers, the batches drew from the model's generators, which no worker can share.
     has_workers_states = cursor.place.anchored > 0 and any(own.layout.settings.get(WORKERS, ()))
-    if has_workers_states and not cursor.place.is_end and layout.has_batches_of(own.layout):
-        return Share(_position_at(replace(cursor, is_redealt=True), own, layout), ranks, exact=True)
-    return Share(_position_at(_top_of(remainder), own, layout), ranks)
+    if has_workers_states and not cursor.place.is_end and _differ_only_in_workers(own.layout, layout):
+        return Resharded(_position_at(replace(cursor, is_redealt=True), own, layout), ranks, exact=True)
+    return Resharded(_position_at(_top_of(remainder), own, layout), ranks)
+
+
+def _differ_only_in_workers(saved: Layout, layout: Layout) -> bool:
+    def without_workers(each: Layout) -> tuple[object, ...]:
+        return each.batch_size, each.split_batches, each.settings | {WORKERS: None}
+
+    return without_workers(saved) == without_workers(layout)
 
 
 def _top_of(remainder: Remainder) -> AdaptedCursor:

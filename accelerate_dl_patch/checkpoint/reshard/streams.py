@@ -6,22 +6,16 @@ as before. When there are more ranks and too few lanes for their workers, severa
 divide its files between them.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from .layout import BY_THE_DATA, Layout
-from .position import Position
-from .states import Inheritance, Lane, MixState, StreamCarryOver, StreamCursor, WorkerSnapshot, WorkerState
-from .stored import as_plain, freeze
+from ...errors import IncompatibleError
+from ..layout import BY_THE_DATA, UNRECORDED, Layout
+from ..position import Position, Saved
+from ..states import Inheritance, Lane, MixState, StreamCarryOver, StreamCursor, WorkerSnapshot, WorkerState
+from ..stored import as_plain, freeze
+from . import Resharded
 
 _MOST_READ_AGAIN = 64  # batches of one old rank
-
-
-@dataclass(frozen=True)
-class Handover:
-    position: Position  # in the new layout, as if this rank had saved it
-    ranks: frozenset[int]  # whose positions it was made from
-    doubt: str | None
 
 
 @dataclass(frozen=True)
@@ -37,15 +31,25 @@ def cursor_of(position: Position) -> StreamCursor | None:
     return cursor if isinstance(cursor, StreamCursor) else None
 
 
-def reshard_stream(saved: Mapping[int, Position | None], template: Position, layout: Layout) -> Handover | str:
-    """The lanes for the rank that has `layout`, or why there are none. All else is taken from `template`."""
+def split_to_redo(saved: Layout, layout: Layout) -> str | None:
+    """How to cut the stream into the parts that the ranks had under `saved`. None if that cannot be done."""
+    if saved.split == UNRECORDED:
+        return next(iter(layout.possible_splits), None)
+    return saved.split if saved.split in layout.possible_splits else None
+
+
+def can_reshard(saved: Layout, layout: Layout) -> bool:
+    """Whether this stream can stand in for the one that any rank read under `saved`."""
+    return (split_to_redo(saved, layout) if saved.is_split_stream else layout.split) is not None
+
+
+def reshard(saved: Saved, template: Position, layout: Layout) -> Resharded:
+    """The lanes for the rank that has `layout`. All else is taken from `template`."""
     by_part = _one_rank_per_part(saved)
-    if isinstance(by_part, str):
-        return by_part
     queue = [queued for rank, position in by_part for queued in _lanes_in(rank, position, layout)]
     replayed = {rank for rank, position in by_part if position.lacks_samples}  # Their stream has a state all the same.
     if any(_has_no_state(queued.inheritance) for queued in queue if queued.rank not in replayed):
-        return "the stream is split over other ranks now, and it has no state_dict() by which they could take it over"
+        raise IncompatibleError("the stream has no state_dict() by which other ranks could take it over")
     queue.sort(key=lambda queued: queued.due)
     has_grown = layout.mode == BY_THE_DATA and layout.world > len(by_part)
     if has_grown:
@@ -59,10 +63,10 @@ def reshard_stream(saved: Mapping[int, Position | None], template: Position, lay
     in_epoch = replace(template.in_epoch, cursor=cursor, next_batch=None, padding=None)
     # Lanes do not come out even, so the ranks will have to feed each other.
     position = replace(template, layout=layout, in_epoch=in_epoch, traded=True)
-    return Handover(position, frozenset(queued.rank for queued in queue), _doubt(template, layout))
+    return Resharded(position, frozenset(queued.rank for queued in queue), doubt=_doubt(template, layout))
 
 
-def _one_rank_per_part(saved: Mapping[int, Position | None]) -> list[tuple[int, Position]] | str:
+def _one_rank_per_part(saved: Saved) -> list[tuple[int, Position]]:
     by_part: dict[int, tuple[int, Position]] = {}
     parts = 1
     for rank, position in sorted(saved.items()):
@@ -71,7 +75,7 @@ def _one_rank_per_part(saved: Mapping[int, Position | None]) -> list[tuple[int, 
             parts = position.layout.world if is_split else 1
             by_part.setdefault(position.layout.rank if is_split else 0, (rank, position))
     if lost := [part for part in range(parts) if part not in by_part]:
-        return f"the stream is split over other ranks now, and the position of old rank {lost[0]} is not there"
+        raise IncompatibleError(f"the position of old rank {lost[0]} is not there")
     return [by_part[part] for part in range(parts)]
 
 
@@ -122,7 +126,7 @@ def _first_lane(saved: Layout, cursor: StreamCursor, worker: int, layout: Layout
     """The lane that a worker began the epoch with."""
     workers = workers_at_start(saved, cursor)
     if saved.is_split_stream:
-        return Lane(layout.split_of(saved), saved.rank, saved.world, worker, workers, saved.batch_size or 1)
+        return Lane(split_to_redo(saved, layout), saved.rank, saved.world, worker, workers, saved.batch_size or 1)
     return Lane(None, 0, 1, worker, workers, (saved.batch_size or 1) * saved.shares)
 
 
@@ -163,9 +167,10 @@ def _lanes_per_batch(inherited: list[Inheritance], layout: Layout) -> int:
 def _doubt(template: Position, layout: Layout) -> str | None:
     saved = template.layout
     assert saved is not None
-    if saved.is_split_stream and saved.split is None and layout.split is None and layout.world == 1:
+    if saved.split == UNRECORDED and layout.split is None and layout.world == 1:
         return (
-            f"it does not say how the stream was split over the ranks, and is taken to mean: {layout.split_of(saved)}. "
-            "If that is wrong, samples are lost; resume on the old number of ranks and save once"
+            "it does not say how the stream was split over the ranks, and is taken to mean: "
+            f"{split_to_redo(saved, layout)}. If that is wrong, samples are lost; resume on the old number of ranks "
+            "and save once"
         )
     return None
