@@ -181,7 +181,8 @@ def _check_samples(saved: Saved, layout: Layout, policy: _Policy) -> None:
             continue
         cursor = streams.cursor_of(position)
         was_resharded = cursor is not None and cursor.lanes is not None
-        if was_resharded or (policy.state_holds_layout and _changed(position.layout, layout) & _SIZES):
+        is_resized = bool(_changed(position.layout, layout) & _SIZES)
+        if was_resharded or (is_resized and policy.state_holds_layout):
             raise IncompatibleError(
                 "its epoch is spread over different hardware, and this copy lacks the files in its .cache folder"
             )

@@ -29,7 +29,7 @@ class Layout:
     kind: str
     batch_size: int | None  # on one rank
     workers: int | None
-    length: Any  # of the data, as of now; None if unknown
+    length: int | str | None  # of the data, as of now; None if unknown
     elastic: bool  # whether one rank's position tells where all ranks are
     shares: int = 1  # ranks among which the source itself divides each step; 1 if it is dispatched or split already
     mode: str = BY_ACCELERATE
@@ -37,7 +37,7 @@ class Layout:
     rank: int = 0
     split_batches: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # others that decide what a batch is, by name
-    prepared_length: Any = None  # of all ranks' data, as of `prepare`
+    prepared_length: int | str | None = None  # of all ranks' data, as of `prepare`
     length_follows_epoch: bool = False  # whether `set_epoch` may change the length
     label: str | None = None  # tells apart the loaders of a script where all else is equal
     split: str | None = None

@@ -49,7 +49,9 @@ def _is_counters(state: Any) -> bool:
 
 
 def _is_public(snapshot: Snapshot | None) -> bool:
-    return snapshot is None or (snapshot.is_whole and not snapshot.parts and _is_counters(snapshot.thaw()))
+    if snapshot is None:
+        return True
+    return snapshot.is_whole and not snapshot.parts and _is_counters(snapshot.thaw())
 
 
 def _is_public_anchor(anchor: Snapshot | None) -> bool:

@@ -267,7 +267,14 @@ class Loader(Facade):
         return self.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration continue at a position from `state_dict`."""
+        """Make the next iteration continue at a position.
+
+        Args:
+            state_dict: From `state_dict()`, this loader's or stock's. Another library's loader also takes its own.
+
+        Raises:
+            CheckpointError: It is damaged, or lies inside an epoch of other data.
+        """
         begin_resume()
         self.patch_core.load_state_dict(state_dict, continues=True)
 
@@ -290,7 +297,7 @@ class Loader(Facade):
         return warning
 
 
-def read_from(loader: Loader, base: Any, sharding: Sharding) -> None:
+def read_from(loader: Loader, base: DataLoader | LoaderAdapter, sharding: Sharding) -> None:
     """Give `loader` its data: a `DataLoader`, or the adapter of another library's loader."""
     if isinstance(base, LoaderAdapter):
         loader.base_dataloader = base.loader

@@ -11,6 +11,7 @@ from accelerate.state import PartialState
 from accelerate.utils import slice_tensors
 from torch.utils.data import DataLoader
 
+from ..patches import Function
 from ..sources.adapted.adapter import LoaderAdapter
 from ..sources.contract import Sharding
 from . import new_options
@@ -65,7 +66,7 @@ class DataLoaderDispatcher(Loader, StockDispatcher):
         self._spread.split_batches = value
 
     @property
-    def slice_fn(self) -> Callable[..., Any]:
+    def slice_fn(self) -> Function:
         return self._spread.slice_fn or slice_tensors
 
     @slice_fn.setter

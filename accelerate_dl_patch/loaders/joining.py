@@ -5,10 +5,12 @@ A loader whose data is split already has no such wrapper, so stock's method is s
 
 import copy
 import functools
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from accelerate import Accelerator
+
+from ..patches import Function
 from .shard import DataLoaderShard
 from .spread import EachReads
 
@@ -34,9 +36,9 @@ def _as_stock_expects(loader: Any) -> Any:
     return SimpleNamespace(batch_sampler=_Switch(spread if loader.patch_core.source.traits.jumps else EachReads()))
 
 
-def patched_join_uneven_inputs(stock: Callable[..., Any]) -> Callable[..., Any]:
+def patched_join_uneven_inputs(stock: Function) -> Function:
     @functools.wraps(stock)
-    def join_uneven_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def join_uneven_inputs(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
         view = copy.copy(self)
         view._dataloaders = [_as_stock_expects(loader) for loader in self._dataloaders]  # noqa: SLF001  Accelerate's.
         return stock(view, *args, **kwargs)

@@ -101,8 +101,8 @@ class Loaded:
         self.ignores_epochs = (
             source.traits.continues_after_break and position.in_epoch is not None and not position.finished
         )
-        # If so, a plain loop begins the next epoch.
-        self.is_for_skips_only = position.capped or (position.is_left_behind and not resume.continues)
+        is_left_behind = position.is_left_behind and not resume.continues
+        self.is_for_skips_only = position.capped or is_left_behind  # If so, a plain loop begins the next epoch.
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
         self.window = position.window
         if self.window == self.totals.accumulation > 1:  # The script takes all of an update's batches at once.
@@ -180,8 +180,9 @@ class Loaded:
         if asked is None:
             # One that counts its way through all epochs by `continue` needs every batch, and starts in the first.
             may_count = position.epoch == 0 or self._has_skipped_an_epoch
+            goes_on_by_itself = self.is_stateful or (is_loop and not may_count)
             was_over = position.in_epoch is not None and position.in_epoch.closed
-            return names_that_epoch and not was_over and (self.is_stateful or (is_loop and not may_count))
+            return names_that_epoch and goes_on_by_itself and not was_over
         epochs = {claim.epoch for claim in self._claims if claim.skipped == asked}
         if names_that_epoch:
             return asked >= position.step or position.epoch in epochs or settings.trust_checkpoint
@@ -189,7 +190,8 @@ class Loaded:
             return False
         if settings.trust_checkpoint and not epochs:
             return asked >= position.step / 2
-        return asked == position.step or (position.epoch in epochs and (asked > position.step or len(epochs) == 1))
+        cannot_mean_the_next = asked > position.step or len(epochs) == 1
+        return asked == position.step or (position.epoch in epochs and cannot_mean_the_next)
 
     # Plans
 
@@ -261,28 +263,38 @@ class Loaded:
 
     def plan_after_skipping(self, current: Pass, skipped: int) -> Plan | None:
         """For a script that has passed over `skipped` batches by itself, if its pass is now in the wrong place."""
-        can_move = not self.source.traits.continues_after_break and self._scale == 1 and not self._is_steered
-        if not (
-            can_move and self.position.is_mid_epoch and self.position.loop.sites and self.epoch == self.position.epoch
-        ):
+        position = self.position
+        is_count_comparable = self._scale == 1 and not self._is_steered
+        is_in_saved_epoch = position.is_mid_epoch and self.epoch == position.epoch
+        can_move = bool(position.loop.sites) and not self.source.traits.continues_after_break
+        if not (is_count_comparable and is_in_saved_epoch and can_move):
             return None
         goal = self.step - self._untrained
         is_meant = skipped > 0 and any(claim.skipped == skipped for claim in self._claims)
-        if current.plan.is_loop and not self.source.traits.seeks:  # Each move would read the epoch again.
-            return None
-        if current.plan.is_loop and current.plan.first_step == goal:
-            if is_meant and skipped > self.step and current.step > goal:
-                return self._at(goal)
-            is_passing_by = current.step < skipped and current.handed_out == self.window and skipped > self.step
-            return self._at(skipped) if is_passing_by else None
         if current.plan.is_loop:
-            return self._at(goal) if is_meant and skipped > self.step else None
+            return self._plan_after_continue(current, skipped, goal, is_meant)
+
         # It has skipped with `next`, and only now comes to its training loop.
-        is_there = current.epoch == self.epoch and goal <= current.step <= self.step and not self.is_stateful
-        is_wrong = is_meant or current.epoch != self.epoch or (skipped < goal and not self.is_stateful)
-        if is_there or not is_wrong or not self.is_training_loop(Opener(current.opener.iter, sites.here())):
+        is_same_epoch = current.epoch == self.epoch
+        began_at_the_top = not self.is_stateful
+        if is_same_epoch and began_at_the_top and goal <= current.step <= self.step:
+            return None
+        falls_short = began_at_the_top and skipped < goal
+        is_wrong = is_meant or falls_short or not is_same_epoch
+        if not (is_wrong and self.is_training_loop(Opener(current.opener.iter, sites.here()))):
             return None
         return None if self._needs_the_top() else self._at(goal)
+
+    def _plan_after_continue(self, current: Pass, skipped: int, goal: int, is_meant: bool) -> Plan | None:
+        """The training loop has skipped more batches than the position has. `is_meant` if that is a known miscount."""
+        if skipped <= self.step or not self.source.traits.seeks:  # Without seeks, each move would read the epoch again.
+            return None
+        if current.plan.first_step != goal:
+            return self._at(goal) if is_meant else None
+        if is_meant and current.step > goal:
+            return self._at(goal)
+        is_passing_by = current.step < skipped and current.handed_out == self.window
+        return self._at(skipped) if is_passing_by else None
 
     def steps_left_out_by(self, asked: int) -> int:
         """How many of the epoch's steps `skip_first_batches` leaves out, for its `len`."""
@@ -291,7 +303,8 @@ class Loaded:
             is_next = not self.is_rest_of_finished_epoch(asked, is_loop=False) and self._means_the_position(asked)
             return 0 if is_next else asked
         step = self._skip(asked).first_step
-        if not (step and self._scale != 1 and position.samples and self._layout.samples_per_step):
-            return step
         beyond = self._steps_beyond(step)
-        return step if beyond < 0 else position.samples // self._layout.samples_per_step + beyond
+        is_converted = self._scale != 1 and step > 0 and beyond >= 0
+        if not (is_converted and position.samples and self._layout.samples_per_step):
+            return step
+        return position.samples // self._layout.samples_per_step + beyond

@@ -5,15 +5,16 @@ in silence while it has its default value, and with a warning once it has anothe
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ..messages import warn_once
+from ..patches import Function
 
 
-def in_use(stock: Callable[..., Any], given: Mapping[str, Any], known: Collection[str]) -> list[str]:
+def in_use(stock: Function, given: Mapping[str, Any], known: Collection[str]) -> list[str]:
     """The options in `given` that `stock` takes, that are not `known`, and that differ from their defaults."""
     parameters = inspect.signature(stock).parameters
     new = [name for name in given if name in parameters and name not in known]
@@ -24,7 +25,7 @@ def _is_default(value: Any, default: Any) -> bool:
     return value is default or (type(value) is type(default) and (value == default) is True)
 
 
-def warn_if_used(stock: Callable[..., Any], given: Mapping[str, Any], known: Collection[str] = ()) -> None:
+def warn_if_used(stock: Function, given: Mapping[str, Any], known: Collection[str] = ()) -> None:
     for name in in_use(stock, given, known):
         warn_once(
             f"accelerate_dl_patch does not know the option {name!r} of {stock.__qualname__}, and ignores it. "

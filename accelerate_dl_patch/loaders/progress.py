@@ -55,8 +55,10 @@ class Progress:
     def set_epoch(self, epoch: int, continues_after_break: bool) -> None:
         self.iteration = epoch
         left = self.latest
-        begins_anew = left is not None and left.closed and left.epoch == epoch and not continues_after_break
-        if left is not None and begins_anew and not self._counts(left):
+        if left is None or continues_after_break:
+            return
+        begins_anew = left.closed and left.epoch == epoch
+        if begins_anew and not self._counts(left):
             self.latest = None
 
     # While a pass runs

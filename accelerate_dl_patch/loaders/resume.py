@@ -106,7 +106,8 @@ class Resumer:
         if plan.resume is None and loaded.epoch > loaded.position.next_epoch:
             self._disarm()
             return plan
-        if loaded.position.trains and (is_loop or plan.is_skip or plan.resume is not None):
+        may_be_the_loop = is_loop or plan.is_skip or plan.resume is not None
+        if loaded.position.trains and may_be_the_loop:
             self.turn_back()
         progress.iteration = loaded.epoch
         return plan
@@ -145,22 +146,25 @@ class Resumer:
     def plan_anew(self, current: Pass, handed_out: int) -> Plan | None:
         """The script has passed over `handed_out` batches by itself, and asks for more. None if the pass can go on."""
         loaded = self.loaded
-        if loaded is None or current.plan.is_skip or current.finished or current not in self._progress.open:
+        is_running = current in self._progress.open and not current.finished
+        if loaded is None or current.plan.is_skip or not is_running:
             return None
         plan = loaded.plan_after_skipping(current, handed_out)
         return plan and replace(plan, is_loop=True, follows_load=True)
 
     def plan_to_catch_up(self, left: Pass) -> Plan | None:
         """A script that believes itself in a later epoch will make too few loops, so this one has to go on into it."""
-        if not (left.plan.epochs_behind and left.exhausted and left.finished and self.loaded is None):
+        is_epoch_done = left.exhausted and left.finished and self.loaded is None
+        if not (is_epoch_done and left.plan.epochs_behind):
             return None
         inform(f"The script has counted too many epochs, so its loop goes on with epoch {self._progress.iteration}.")
         return Plan(epochs_behind=left.plan.epochs_behind - 1)
 
     def plan_to_fill_up(self, left: Pass, handed_out: int) -> Plan | None:
         """A script that takes a whole epoch's number of batches, whatever it has had, must not run out of them."""
-        is_short = left.plan.is_loop and not left.plan.is_skip and left.exhausted and handed_out < left.step
-        if not (is_short and left.trained_step is not None and sites.would_crash(left.opener, sites.here())):
+        is_plain_loop = left.plan.is_loop and not left.plan.is_skip and left.trained_step is not None
+        is_short = left.exhausted and handed_out < left.step
+        if not (is_plain_loop and is_short and sites.would_crash(left.opener, sites.here())):
             return None
         explain(
             f"The resumed epoch is over, but at {script_line()} the script asks for more batches, so some are trained "
@@ -212,7 +216,8 @@ class Resumer:
         if loaded is not None and left.plan.follows_load:
             self._dismiss(left, loaded)
         # Between epochs, what the script draws on its way to the loop is part of the run, and must not be undone.
-        if (left.plan.is_prelude or left.plan.is_loop) and not activity.open and not detour.is_inside_epoch:
+        is_known_pass = left.plan.is_prelude or left.plan.is_loop
+        if is_known_pass and not activity.open and not detour.is_inside_epoch:
             detour.undo()
 
     def _dismiss(self, left: Pass, loaded: Loaded) -> None:
@@ -234,7 +239,8 @@ class Resumer:
             return each.exhausted or each.plan.resume is None or steps_beyond > 1
         # A script that fetches a whole window at once trains on the epoch's last one after the loop has ended.
         is_short = each.exhausted and each.handed_out < loaded.window
-        return is_short and each.plan.first_step > 0 and not (each.plan.stand_ins and each.plan.stand_ins.fills_window)
+        is_filled_up = each.plan.stand_ins is not None and each.plan.stand_ins.fills_window
+        return is_short and each.plan.first_step > 0 and not is_filled_up
 
     def _disarm(self) -> None:
         loaded = self.loaded
@@ -256,7 +262,8 @@ class Resumer:
     def _warn_if_before_saved_loader(self, current: Pass) -> None:
         """As in `chain(one, other)`. An empty pass is no remedy, because the script may count or average over it."""
         own = None if self.loaded is None else self.loaded.position
-        if own is None or own.is_mid_epoch or own.was_inside_loop or not current.plan.is_loop:
+        was_over = own is not None and not own.is_mid_epoch and not own.was_inside_loop
+        if not (was_over and current.plan.is_loop):
             return
         waiting = [each.loaded.position for each in _resumers if each.loaded and not each._progress.open]  # noqa: SLF001
         if any(each.trains and each.is_mid_epoch and each.was_inside_loop for each in waiting):

@@ -6,6 +6,7 @@ The loop is in `base.py`. This class adds stock's arguments and attributes, and 
 from contextlib import suppress
 from typing import Any
 
+import torch
 from accelerate import data_loader
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import DataLoader
@@ -29,7 +30,7 @@ class DataLoaderShard(Loader, StockShard):
         dataset: Any,
         device: Any = None,
         rng_types: list[Any] | None = None,
-        synchronized_generator: Any = None,
+        synchronized_generator: torch.Generator | None = None,
         skip_batches: int = 0,
         use_stateful_dataloader: bool = False,
         _drop_last: bool = False,

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from ..patches import Function
 from . import new_options
 from .base import Loader, starting_at
 
@@ -13,12 +14,17 @@ from .base import Loader, starting_at
 WRAPPER_SKIPS: list[Callable[[Any, int], Any]] = []
 
 
-def patched_skip(stock: Callable[..., Any]) -> Callable[..., Any]:
+def patched_skip(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock, assigned=("__name__", "__qualname__", "__module__"))
     def skip_first_batches(dataloader: Any, num_batches: int = 0, *args: Any, **kwargs: Any) -> Any:
-        """A loader that starts the current epoch at step `num_batches`, and shares its position with `dataloader`."""
+        """A loader that starts the current epoch at a later step, and shares its position with `dataloader`.
+
+        Args:
+            dataloader: A prepared loader. Any other gets stock's treatment.
+            num_batches: How many of the epoch's steps to leave out.
+        """
         given = signature.bind(dataloader, num_batches, *args, **kwargs).arguments
         steps = operator.index(num_batches)
         if steps < 0:

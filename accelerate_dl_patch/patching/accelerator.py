@@ -2,31 +2,30 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from .. import batches
 from ..loaders import new_options
 from ..loaders.base import Loader
+from ..patches import Function
 from ..preparing.prepare import is_foreign_loader
 from ..process import process_count
 from ..ranks.metrics import RealRows, gather_real
 
-Method = Callable[..., Any]
-
 _GATHER_OPTIONS = ("self", "input_data", "tensor", "use_gather_object")  # `input_data` was once called `tensor`.
 
 
-def patched_prepare_one(stock: Method) -> Method:
+def patched_prepare_one(stock: Function) -> Function:
     """Stock's `prepare` passes over a loader that is no `DataLoader`."""
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
-    def _prepare_one(self: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_one(self: Accelerator, obj: Any, *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(self, obj, *args, **kwargs).arguments
         if given.get("first_pass") and is_foreign_loader(obj):
             new_options.warn_if_used(stock, given, known=("self", "obj", "first_pass", "device_placement"))
@@ -36,12 +35,12 @@ def patched_prepare_one(stock: Method) -> Method:
     return _prepare_one
 
 
-def patched_gather_for_metrics(stock: Method) -> Method:
+def patched_gather_for_metrics(stock: Function) -> Function:
     """Stock guesses the padding from the length of the data. The patch's loaders know which rows are padding."""
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
-    def gather_for_metrics(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def gather_for_metrics(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
         real_rows = _real_rows_of(self.gradient_state.active_dataloader)
         if real_rows is None or self.num_processes != process_count():
             return stock(self, *args, **kwargs)

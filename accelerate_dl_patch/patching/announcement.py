@@ -6,22 +6,21 @@ a launcher that never trains.
 
 import functools
 import multiprocessing
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import accelerate
+from accelerate import Accelerator
 from torch.utils.data import get_worker_info
 
 from ..messages import inform
+from ..patches import Function
 from ..settings import Settings, settings
 
-Method = Callable[..., Any]
 
-
-def announcing(prepare_data_loader: Method) -> Method:
+def announcing(prepare_data_loader: Function) -> Function:
     @functools.wraps(prepare_data_loader)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
         if self.is_main_process and not _is_worker():
             _announce_once()
         return prepare_data_loader(self, *args, **kwargs)

@@ -1,17 +1,15 @@
 """The calls by which the patch follows what the ranks do together. Each goes on to the original, unchanged."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..patches import Function
 from ..process import is_distributed
 from ..ranks import progress
 from ..ranks.board import close_board, current_board
-
-Function = Callable[..., Any]
 
 
 def opening_the_board(stock: Function) -> Function:

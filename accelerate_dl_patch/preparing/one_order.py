@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from accelerate import data_loader
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from ..loaders.shard import DataLoaderShard
 from ..ranks import relay
 from ..sources import epochs
 from ..sources.contract import Relay
@@ -42,7 +43,7 @@ def has_own_generator(loader: DataLoader) -> bool:
     return any(getattr(owner, "__dict__", {}).get("generator") is not None for owner in owners)
 
 
-def share_sampler_seed(prepared: Any, data_seed: int | None, had_generator: bool) -> None:
+def share_sampler_seed(prepared: DataLoaderShard, data_seed: int | None, had_generator: bool) -> None:
     """For the seeds that Accelerate takes from each rank's global generator, and does not synchronise."""
     seedable: Any = getattr(data_loader, "SeedableRandomSampler", None)
     for sampler in epochs.samplers_of(prepared.base_dataloader):

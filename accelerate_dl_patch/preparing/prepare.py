@@ -7,7 +7,6 @@ split again or rebuilt by it, and so go around it.
 
 import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +20,7 @@ from ..loaders.dispatcher import DataLoaderDispatcher, replicas_in
 from ..loaders.shard import DataLoaderShard, StatefulDataLoaderShard
 from ..loaders.spread import EachReads
 from ..messages import inform, warn_once
+from ..patches import Function
 from ..process import process_count
 from ..ranks.seat import Seat
 from ..sources.adapted.adapter import LoaderAdapter, adapter_for, derives_from
@@ -47,7 +47,7 @@ def is_foreign_loader(thing: Any) -> bool:
     return isinstance(thing, Loader) or is_declared_sharded(thing) or adapter_for(thing) is not None
 
 
-def patched_prepare(stock: Callable[..., Any]) -> Callable[..., Any]:
+def patched_prepare(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
@@ -60,7 +60,7 @@ def patched_prepare(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Preparation:
-    def __init__(self, stock: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, stock: Function, options: dict[str, Any]) -> None:
         self._stock = stock
         self._loader = options.pop("dataloader")
         self._options = options  # the rest of stock's arguments, which differ from version to version
@@ -83,7 +83,8 @@ class _Preparation:
         adapter = adapter_for(loader)
         if adapter is not None:
             return self._as_it_is(adapter(loader))
-        if is_declared_sharded(loader) and (_overrides(loader) or not isinstance(loader, DataLoader)):
+        is_own_class = bool(_overrides(loader)) or not isinstance(loader, DataLoader)
+        if is_own_class and is_declared_sharded(loader):
             unknown = LoaderAdapter(loader)
             unknown.retraces = True
             return self._as_it_is(unknown)
@@ -233,7 +234,8 @@ def _overrides(loader: Any) -> list[str]:
 def _with_batch_sampler(loader: DataLoader) -> DataLoader:
     """Stock loses the sampler of a map-style loader that has no batch sampler, or has one as its `sampler`."""
     in_sampler = isinstance(loader.sampler, BatchSampler)
-    if isinstance(loader.dataset, IterableDataset) or (loader.batch_sampler is not None and not in_sampler):
+    is_usual = loader.batch_sampler is not None and not in_sampler
+    if is_usual or isinstance(loader.dataset, IterableDataset):
         return loader
     batches: Any = loader.sampler if in_sampler else OneByOne(loader.sampler)
     return DataLoader(loader.dataset, batch_sampler=batches, **settings_of(loader))

@@ -27,10 +27,18 @@ def already_sharded(loader: L) -> L:
     """Tell `accelerator.prepare` that `loader` gives each rank its own data, and return it.
 
     The prepared loader neither splits nor dispatches it, and still places, resumes and ends epochs together.
+
+    Args:
+        loader: A `DataLoader`, or an iterable of batches of your own class, that has not been prepared yet.
+
+    Raises:
+        TypeError: It is a dataset, or no iterable.
+        ValueError: It has been prepared already.
     """
     if isinstance(loader, Loader) and not is_declared_sharded(loader):
         raise ValueError("This loader is prepared already. Call already_sharded(loader) before accelerator.prepare.")
-    if isinstance(loader, IterableDataset) or not (hasattr(loader, "__iter__") and hasattr(loader, "__dict__")):
+    is_iterable_object = hasattr(loader, "__iter__") and hasattr(loader, "__dict__")
+    if isinstance(loader, IterableDataset) or not is_iterable_object:
         raise TypeError(
             f"already_sharded takes a loader, not a {type(loader).__name__}. Wrap a dataset in a DataLoader."
         )
@@ -63,6 +71,15 @@ def shard(loader: DataLoader, rank: int, world_size: int) -> StatefulDataLoaderS
     A `datasets` stream with a file for every rank is split by file, so ranks may get different numbers of batches.
     Any other is read by all ranks, which each keep their stride of it and pad the last step.
     The result has `set_epoch`, `state_dict` and `load_state_dict`.
+
+    Args:
+        loader: An unprepared `DataLoader` over an `IterableDataset` that is not split by rank yet.
+        rank: Which part to read, from 0.
+        world_size: How many parts there are.
+
+    Raises:
+        TypeError: The loader is of another kind.
+        ValueError: It is split already, or `rank` is out of range.
     """
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, but rank={rank} and world_size={world_size}.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import progress
 from .balance import peers_of
 from .board import Status, Test
-from .lending import Lender, PassNote
+from .lending import Claim, Lender, PassNote
 from .rendezvous import Call, Rendezvous, script_rendezvous
 from .seat import Origin, Seat
 
@@ -111,7 +111,8 @@ class Attendance:
 
         def is_settled(status: Status) -> bool:
             is_short_too = self._short_note(status) is not None
-            return is_short_too or is_elsewhere(status) or (not self.is_threaded and has_gone_past(status))
+            is_past = not self.is_threaded and has_gone_past(status)
+            return is_short_too or is_elsewhere(status) or is_past
 
         notes = {rendezvous.rank: self._lender.own_note}
         others = [rank for rank in range(rendezvous.size) if rank != rendezvous.rank]
@@ -126,7 +127,7 @@ class Attendance:
         peers = peers_of(rendezvous.rank, [notes[rank].shard for rank in range(rendezvous.size)])
         return {rank: notes[rank] for rank in peers}
 
-    def ask(self, rank: int, request: Any) -> Any:
+    def ask(self, rank: int, request: list[Claim]) -> Any:
         assert self.rendezvous is not None
         return self.rendezvous.ask(rank, self._call(), request)
 
@@ -153,8 +154,9 @@ class Attendance:
 
     def _is_further(self, status: Status) -> bool:
         note = self._same_pass(status)
-        # One that is over may be the pass before this one.
-        return note is not None and note.is_committed and not note.is_over and note.steps > self._steps
+        if note is None or note.is_over:  # One that is over may be the pass before this one.
+            return False
+        return note.is_committed and note.steps > self._steps
 
     def _is_elsewhere(self) -> Test:
         """Beside the signs that the rendezvous knows."""

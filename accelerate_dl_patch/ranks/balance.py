@@ -185,7 +185,7 @@ class Balancer:
             return own.batch, own.keep
         return self._mail.receive(self._peers[plan[me][0]])
 
-    def _packed(self, gift: Any) -> Any:
+    def _packed(self, gift: tuple[Any, float | None]) -> wire.Parcel:
         try:
             return wire.Parcel(gift)
         except Exception as error:

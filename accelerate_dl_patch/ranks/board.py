@@ -64,7 +64,7 @@ def _rank_zero_holds_the_store() -> bool:
 class Board:
     """One for each default process group of several ranks."""
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: dist.Store) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self.keys = Keys(store, self.rank, self.size)

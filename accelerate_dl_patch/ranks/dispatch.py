@@ -4,6 +4,7 @@ Stock joins a step's batches, broadcasts the whole and slices it on every rank, 
 only. Sending each batch as it is works for anything that pickles, and an error can travel the same way.
 """
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -94,7 +95,7 @@ class Sender(Feed):
         if self._mail is not None:
             self._mail.close()
 
-    def _send(self, packed: dict[int, Any]) -> None:
+    def _send(self, packed: dict[int, wire.Parcel]) -> None:
         if self._mail is not None:
             self._mail.send((rank, packed[rank // self._replicas]) for rank in self._others)
 
@@ -102,7 +103,7 @@ class Sender(Feed):
 class Receiver(Feed):
     reads = False
 
-    def __init__(self, lookahead: Lookahead, transport: Transport, pin: Any) -> None:
+    def __init__(self, lookahead: Lookahead, transport: Transport, pin: Callable[[Any], Any] | None) -> None:
         super().__init__(lookahead)
         self._mail = Mail(transport)
         self._pin = pin

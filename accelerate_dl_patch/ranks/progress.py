@@ -7,10 +7,12 @@ collectives have finished. The counts can be read from any thread, also while th
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
+
+from ..patches import Function
 
 Counts = Mapping[str, int]
 
@@ -63,7 +65,7 @@ def activity() -> tuple[int, ...]:
     return sum(_collectives().values()), calls[GATHERS], calls[TRAINING], calls[METRICS]
 
 
-def counted_as(collectives: int, method: Callable[..., Any]) -> Callable[..., Any]:
+def counted_as(collectives: int, method: Function) -> Function:
     """For a method of `ProcessGroup` that moves its count unevenly. gloo counts each send and receive, for example."""
 
     @functools.wraps(method)

@@ -118,7 +118,8 @@ class Rendezvous:
                 return False
             # If two ranks wait for each other in different calls, rank 0 gives way: scripts give it the extra work.
             own = self.board.waiting
-            return other.is_required or (self.rank == 0 and own is not None and other.blocked_by == own.number)
+            waits_for_this_rank = own is not None and other.blocked_by == own.number
+            return other.is_required or (self.rank == 0 and waits_for_this_rank)
 
         return test
 

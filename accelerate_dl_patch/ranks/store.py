@@ -51,7 +51,7 @@ def stand_in_store() -> Any:
     return store if all(connected) else None
 
 
-def _peek(store: Any, key: str) -> bytes | None:
+def _peek(store: dist.Store, key: str) -> bytes | None:
     """Unlike `get` this never waits, and unlike `add` it writes nothing."""
     value = store.compare_set(key, _ABSENT, _ABSENT)
     return None if value == _ABSENT.encode() else value
@@ -60,7 +60,7 @@ def _peek(store: Any, key: str) -> bytes | None:
 class Keys:
     """Values of any size, and counters. No method waits for another rank."""
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._lasting: Any = dist.PrefixStore("accelerate_dl_patch", store)
         self._rank = rank
         self._size = size
@@ -98,7 +98,7 @@ class Keys:
         """Let go of the store. A thread that is still waiting finds an empty one."""
         self._store = self._lasting = dist.HashStore()
 
-    def below(self, prefix: str) -> Any:
+    def below(self, prefix: str) -> dist.Store:
         """A store for someone else's keys."""
         return dist.PrefixStore(prefix, self._store)
 

@@ -67,7 +67,7 @@ class Transport:
             group = self._make_group(dist.PrefixStore("patient", store), self.rank, self.size, _FOREVER)
         self._group = group
 
-    def _make_group(self, store: Any, rank: int, size: int, limit: timedelta) -> Any:
+    def _make_group(self, store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
         group = None
         problem = ""
         try:
@@ -106,12 +106,12 @@ class Transport:
         with self._talking_to(f"rank {rank}") as group:
             group.recv([tensor], rank, tag).wait(self._timeout if bounded else _FOREVER)
 
-    def start_sum(self, tensor: torch.Tensor) -> Any:
+    def start_sum(self, tensor: torch.Tensor) -> dist.Work:
         """Begin to add up all ranks' tensors in place. Pass the result to `wait`."""
         with self._talking_to("another rank") as group:
             return group.allreduce([tensor], _WITHOUT_LIMIT)
 
-    def wait(self, work: Any, bounded: bool) -> None:
+    def wait(self, work: dist.Work, bounded: bool) -> None:
         with self._talking_to("another rank"):
             work.wait(self._timeout if bounded else _FOREVER)
 

@@ -7,12 +7,14 @@ scripts call it on the main process alone.
 import functools
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+from accelerate import Accelerator
 
 from ..checkpoint import files, stored
 from ..checkpoint.files import RECORD_NAME
@@ -21,17 +23,18 @@ from ..checkpoint.stock import check_random_states, numpy_arrays_allowed
 from ..errors import CheckpointError
 from ..loaders.base import Loader
 from ..messages import explain, script_line, warn_once
+from ..patches import Function
 from ..ranks import loads
 from ..ranks.group import Group
 from ..ranks.rendezvous import Call
 from ..settings import settings
 from ..state import rng
+from ..state.rng import RngState
 from .alive import loaders_to_save
 from .latest import group_to_look, newest_complete, numbered
 from .loading import Loading, Target
 from .survey import is_one_machine, listing, own_disk_suffices, survey
 
-Method = Callable[..., Any]
 _PREFIX = "checkpoint_"
 
 
@@ -41,7 +44,7 @@ class _Run:
 
     serial: int
     accumulation_step: int | None = None
-    rng: tuple[Any, ...] | None = None  # Stock's file with it stays on its node, and the rank may not.
+    rng: RngState | None = None  # Stock's file with it stays on its node, and the rank may not.
 
 
 @dataclass
@@ -52,11 +55,11 @@ class _Notes:
     loading: Loading | None = None  # while some of its positions wait for their loaders
 
 
-def _notes(accelerator: Any) -> _Notes:
+def _notes(accelerator: Accelerator) -> _Notes:
     return vars(accelerator).setdefault("_accelerate_dl_patch", _Notes())
 
 
-def _our_loaders(accelerator: Any) -> list[Loader]:
+def _our_loaders(accelerator: Accelerator) -> list[Loader]:
     if not all(isinstance(loader, Loader) for loader in accelerator._dataloaders):
         warn_once(
             "A loader was prepared before accelerate_dl_patch.apply(), so its position is not in the checkpoint. "
@@ -93,7 +96,7 @@ class _Registered:
 
 
 @contextmanager
-def _hiding_our_loaders(accelerator: Any, has_positions: bool = True) -> Iterator[None]:
+def _hiding_our_loaders(accelerator: Accelerator, has_positions: bool = True) -> Iterator[None]:
     """Stock would write the states of all ranks to one file."""
     blank = SimpleNamespace(dataset=None)
     others = [blank if isinstance(loader, Loader) else loader for loader in accelerator._dataloaders]
@@ -103,16 +106,16 @@ def _hiding_our_loaders(accelerator: Any, has_positions: bool = True) -> Iterato
         yield
 
 
-def _automatic_parent(accelerator: Any) -> Path:
+def _automatic_parent(accelerator: Accelerator) -> Path:
     return Path(accelerator.project_dir, "checkpoints")
 
 
 # Saving
 
 
-def patched_save_state(stock: Method) -> Method:
+def patched_save_state(stock: Function) -> Function:
     @functools.wraps(stock)
-    def save_state(self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self: Accelerator, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         has_loaders = bool(_our_loaders(self))
         project = self.project_configuration
         # With automatic names stock has all ranks take part. Otherwise this one may be the only one that saves.
@@ -146,7 +149,7 @@ def patched_save_state(stock: Method) -> Method:
     return save_state
 
 
-def _clear_the_way(accelerator: Any, folder: Path) -> None:
+def _clear_the_way(accelerator: Accelerator, folder: Path) -> None:
     """Remove what a killed save has left. A complete checkpoint is never overwritten."""
     is_taken = survey(folder, Group.of_all("save the checkpoint")).contents.is_complete
     accelerator.wait_for_everyone()
@@ -157,7 +160,7 @@ def _clear_the_way(accelerator: Any, folder: Path) -> None:
     accelerator.wait_for_everyone()
 
 
-def _delete_oldest(accelerator: Any, newest: Path) -> None:
+def _delete_oldest(accelerator: Accelerator, newest: Path) -> None:
     project = accelerator.project_configuration
     on_each_node = getattr(project, "save_on_each_node", False)
     if not (accelerator.is_local_main_process if on_each_node else accelerator.is_main_process):
@@ -173,9 +176,9 @@ def _delete_oldest(accelerator: Any, newest: Path) -> None:
 # Loading
 
 
-def patched_load_state(stock: Method) -> Method:
+def patched_load_state(stock: Function) -> Function:
     @functools.wraps(stock)
-    def load_state(self: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def load_state(self: Accelerator, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_automatic = self.project_configuration.automatic_checkpoint_naming
         if input_dir is None and not is_automatic:
             return stock(self, input_dir, *args, **kwargs)
@@ -215,7 +218,7 @@ def patched_load_state(stock: Method) -> Method:
     return load_state
 
 
-def _locate(accelerator: Any, input_dir: Any) -> tuple[Path, Group, Path | None]:
+def _locate(accelerator: Accelerator, input_dir: Any) -> tuple[Path, Group, Path | None]:
     """The folder to load, who loads it, and the newest checkpoint after which automatic names have to go on."""
     parent = _automatic_parent(accelerator) if accelerator.project_configuration.automatic_checkpoint_naming else None
     # Whether one rank's part of the data has changed, so that all start the epoch again, only that rank can tell.
@@ -241,7 +244,7 @@ class _NoCheckpointError(CheckpointError, FileNotFoundError, IndexError):
     """Scripts catch stock's errors for a missing or an empty folder, to start a new run."""
 
 
-def _go_on_from(accelerator: Any, loading: Loading, random_state: Path) -> None:
+def _go_on_from(accelerator: Accelerator, loading: Loading, random_state: Path) -> None:
     run = stored.as_record(loading.run, _Run)
     notes = _notes(accelerator)
     notes.saves = run.serial
@@ -256,9 +259,9 @@ def _go_on_from(accelerator: Any, loading: Loading, random_state: Path) -> None:
         warn_once(f"{random_state} is missing, so random draws will differ from the saved run's.", any_rank=True)
 
 
-def patched_prepare_data_loader(stock: Method) -> Method:
+def patched_prepare_data_loader(stock: Function) -> Function:
     @functools.wraps(stock)
-    def prepare_data_loader(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
         loading = _notes(self).loading
         if loading is None or not loading.is_waiting:
             return stock(self, *args, **kwargs)

@@ -120,6 +120,9 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
 
     A checkpoint is a subfolder whose name ends in a number, such as `checkpoint-500`. One whose save was cut short is
     passed over, with a warning. Call this on all ranks, so that they agree even if each node has its own disk.
+
+    Args:
+        folder: The folder that holds the checkpoints. It need not exist.
     """
     parent = Path(folder).expanduser()
     call = Call(f"latest at {os.path.basename(script_line())}", FIND_THE_LATEST)

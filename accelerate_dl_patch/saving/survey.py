@@ -153,7 +153,8 @@ def _unrecorded(views: Sequence[View], rank: int, loaders: Sequence[int]) -> dic
     for place, view in enumerate(views):
         for key in (Key(loader, rank) for loader in loaders):
             header = view.headers.get(key)
-            if key in view.headers and (header is None or migrate.has_completion_records(header.format)):
+            is_left_over = header is not None and not migrate.has_completion_records(header.format)
+            if key in view.headers and not is_left_over:
                 holders.setdefault(key, []).append(place)
     return holders
 

@@ -1,8 +1,6 @@
 """Where batches come from, and how to get back to a place in them. Start with `contract.py`."""
 
-from typing import Any
-
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from .adapted.adapter import LoaderAdapter
 from .adapted.source import AdaptedSource
@@ -11,7 +9,7 @@ from .indexed.source import IndexedSource
 from .stream.source import StreamSource
 
 
-def source_for(loader: Any, sharding: Sharding) -> Source:
+def source_for(loader: DataLoader | LoaderAdapter, sharding: Sharding) -> Source:
     """`loader` is a `DataLoader`, or the adapter of another library's loader."""
     if isinstance(loader, LoaderAdapter):
         return AdaptedSource(loader, sharding)

@@ -6,20 +6,19 @@ is a method of `Resuming` or `Saving` with the name of the method that it wraps,
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..errors import PatchError
+from ..patches import Function
 from ..ranks.board import current_board
 from ..ranks.group import Group
 from ..saving.latest import FIND_THE_LATEST, newest_complete
 from .cutter import BatchCutter
 from .resuming import Resuming
 from .saving import PREFIX, Saving
-
-Method = Callable[..., Any]
 
 # Each hooked method of Trainer, and the parameters that the hook reads.
 HOOKS = {
@@ -46,7 +45,7 @@ def check(trainer_class: type) -> None:
             raise PatchError(f"it has no {name}({', '.join(parameters)})")
 
 
-def patched_train(stock: Method, cutter: BatchCutter) -> Method:
+def patched_train(stock: Function, cutter: BatchCutter) -> Function:
     @functools.wraps(stock)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         current_board(all_are_here=True)

@@ -5,7 +5,6 @@ Trainer still calls `skip_first_batches` itself. These hooks load the position, 
 """
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
 from ..loaders.trial import detour
 from ..messages import explain, warn_once
+from ..patches import Function
 from ..ranks.group import Group
 from ..ranks.loads import LOAD_THE_CHECKPOINT
 from ..saving.loading import Loading, Target
@@ -25,8 +25,6 @@ from ..state import rng
 from .cutter import BatchCutter
 from .resume_step import Budget, SteeredStep, Steering, steer
 from .run import Run
-
-Method = Callable[..., Any]
 
 
 def lasting_eval_loaders(trainer: Any) -> dict[str, Loader]:
@@ -53,11 +51,13 @@ class Resuming:
         self._has_restored_draws = False
         self._first_step = 0  # the global step with which this run began
 
-    def inner_training_loop(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def inner_training_loop(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
         self._begin(kwargs)  # It is called again for each batch size that `auto_find_batch_size` tries.
         return stock(*args, **kwargs)
 
-    def set_initial_training_values(self, stock: Method, args: Any, dataloader: Any, *rest: Any, **kwargs: Any) -> Any:
+    def set_initial_training_values(
+        self, stock: Function, args: Any, dataloader: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
         values = stock(args, dataloader, *rest, **kwargs)
         if not isinstance(dataloader, Loader):
             warn_once(
@@ -101,7 +101,7 @@ class Resuming:
             self._draws = loading.draws(self.run.window_rng or self.run.rng)
         _warn_of_lost_generations(args, self.run)
 
-    def load_callback_state(self, stock: Method) -> None:
+    def load_callback_state(self, stock: Function) -> None:
         """Trainer has just read its state, and is about to work out its place."""
         stock()
         if self.steering is None or self.run is None or self.budget is None:
@@ -115,7 +115,7 @@ class Resuming:
         if will_skip and self.loader is not None:
             self.loader.patch_core.expect_skip()  # so that a callback's own pass starts at the top
 
-    def get_resumed_dataloader(self, stock: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_resumed_dataloader(self, stock: Function, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """A subclass may skip in a way of its own, or leave that to the loader."""
         if self.loader is None:
             return stock(dataloader, *args, **kwargs)
@@ -136,7 +136,7 @@ class Resuming:
         is_last = self.budget.has_length and step >= self.budget.batches_per_epoch
         return Position(epoch, step, has_ended_epoch or is_last, layout=self.loader.patch_core.layout, trains=True)
 
-    def on_train_begin(self, stock: Method, args: Any, state: Any, control: Any) -> Any:
+    def on_train_begin(self, stock: Function, args: Any, state: Any, control: Any) -> Any:
         if self.steering is not None and self.budget is not None:
             step = state.global_step
             steered = step if isinstance(step, SteeredStep) else SteeredStep(step, self.steering.place)
@@ -144,12 +144,12 @@ class Resuming:
         state.global_step = int(state.global_step)
         return stock(args, state, control)
 
-    def load_rng_state(self, stock: Method, checkpoint: str | None) -> None:
+    def load_rng_state(self, stock: Function, checkpoint: str | None) -> None:
         # Trainer restores after the first window is read, which would undo that reading's draws.
         if self.run is None:
             stock(checkpoint)
 
-    def on_epoch_begin(self, stock: Method, *args: Any) -> Any:
+    def on_epoch_begin(self, stock: Function, *args: Any) -> Any:
         """A run that was saved between epochs had yet to get here."""
         run = self.run
         if run is not None and self.steering is not None and not self._has_restored_draws:
@@ -160,7 +160,7 @@ class Resuming:
                 self._end_saved_epoch()
         return stock(*args)
 
-    def get_batch_samples(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
         if self.run is not None and not self._has_restored_draws:
             self._restore_draws()
         return stock(*args, **kwargs)
@@ -181,7 +181,7 @@ class Resuming:
             trainer._evaluate(*self._evaluation_arguments)
         trainer.control.should_log = trainer.control.should_save = False  # This step has had both.
 
-    def get_eval_dataloader(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    def get_eval_dataloader(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
         for name, loader in lasting_eval_loaders(self._trainer).items():
             if self.run is not None and (state := self.run.evaluation.pop(name, None)):

@@ -16,6 +16,7 @@ from ..checkpoint import files, stored
 from ..checkpoint.position import Position
 from ..checkpoint.samples import without_samples
 from ..messages import warn_once
+from ..patches import Function
 from ..ranks.group import Group
 from ..ranks.rendezvous import Call
 from ..ranks.split import all_ranks_reading
@@ -23,7 +24,6 @@ from ..state import rng
 from .resuming import Resuming, lasting_eval_loaders
 from .run import Run
 
-Method = Callable[..., Any]
 PREFIX = "checkpoint-"
 
 
@@ -46,7 +46,7 @@ class Saving:
         self._save: files.Save | None = None
         self._group = Group()  # of the ranks that take part in that save
 
-    def get_batch_samples(self, stock: Method, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, stock: Function, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self._resuming.loader
         if loader is None:
             return stock(epoch_iterator, *args, **kwargs)
@@ -69,11 +69,11 @@ class Saving:
         window = self._window
         return window if window is not None and window.global_step == self._trainer.state.global_step else None
 
-    def on_epoch_end(self, stock: Method, *args: Any) -> Any:
+    def on_epoch_end(self, stock: Function, *args: Any) -> Any:
         self._has_ended_epoch = True
         return stock(*args)
 
-    def save_checkpoint(self, stock: Method, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(self, stock: Function, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Nothing is written here, because a subclass may decide not to save."""
         trainer = self._trainer
         limit = trainer.args.save_total_limit
@@ -87,13 +87,13 @@ class Saving:
             trainer.args.save_total_limit = limit
             self._folder = self._save = None
 
-    def save_model(self, stock: Method, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+    def save_model(self, stock: Function, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         is_checkpoint = output_dir is not None and Path(output_dir) == self._folder
         if is_checkpoint and not self._trainer.args.save_only_model:
             self._begin(Path(str(output_dir)))
         return stock(output_dir, *args, **kwargs)
 
-    def save_rng_state(self, stock: Method, output_dir: str) -> None:
+    def save_rng_state(self, stock: Function, output_dir: str) -> None:
         self._begin(Path(output_dir))
         stock(output_dir)
         if self._save is not None:
@@ -101,7 +101,7 @@ class Saving:
         if self._is_preempted() and self._folder is not None:
             self._trainer.args.save_total_limit = None  # until `save_checkpoint` returns
 
-    def on_save(self, stock: Method, *args: Any) -> Any:
+    def on_save(self, stock: Function, *args: Any) -> Any:
         before = torch.get_rng_state()
         control = stock(*args)
         if not torch.equal(before, torch.get_rng_state()):

@@ -54,7 +54,8 @@ class AdaptedReader(ContinuingReader):
         self._is_redealt = was_redealt and opening.seek
         remainder = saved.remainder if saved is not None and opening.seek else None
         self.cursor = _Cursor(goal, lambda: remainder)
-        is_mere_count = adapter.may_replay or (opening.resume is not None and opening.resume.position.lacks_samples)
+        lacks_samples = opening.resume is not None and opening.resume.position.lacks_samples
+        is_mere_count = adapter.may_replay or lacks_samples
         lacks_state = not has_state or (is_mere_count and goal.anchor is None)
         has_reads_to_repeat = goal.batches > 0 and not goal.is_end
         self.facts = PassFacts(has_reads_to_repeat and lacks_state, has_lost_the_order=was_redealt and not opening.seek)

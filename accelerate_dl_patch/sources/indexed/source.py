@@ -27,7 +27,7 @@ from ...state import rng
 from ...state.attributes import ChangedAttributes
 from ...state.changes import Attributes
 from ...state.effects import SideEffects
-from ...state.walk import parts_of
+from ...state.walk import Slot, parts_of
 from .. import epochs
 from ..contract import Opening, Reader, Sharding, Source, Traits
 from ..iterators import is_one_shot
@@ -231,7 +231,7 @@ class IndexedSource(Source):
         self._samplers.rewind(_attributes_for(resume, opening.start.samplers))
         return None
 
-    def _catch_up(self, resume: Resume, rewound: Any, precisely: bool) -> None:
+    def _catch_up(self, resume: Resume, rewound: dict[Slot, int], precisely: bool) -> None:
         carry_over = resume.position.carry_over
         if isinstance(carry_over, IndexedCarryOver):
             saved = _attributes_for(resume, carry_over.samplers)

@@ -19,6 +19,7 @@ from ...state.changes import Attributes
 from ...state.declared import Declared
 from ...state.effects import Effects, SideEffects
 from ...state.snapshot import Snapshot
+from ...state.walk import Slot
 from .. import epochs
 from ..iterators import only_next
 from .kind import PipeSetup, StreamKind
@@ -35,7 +36,7 @@ class StreamCopy:
         self.reach = epochs.Reach.AS_STOCK
         self.state = WorkerState()
         self.ended = False
-        self.rewound: Any = None  # from `ChangedAttributes.rewind`
+        self.rewound: dict[Slot, int] | None = None  # from `ChangedAttributes.rewind`
         self._kind = kind
         self._traits = kind.traits(dataset)
         self._declared = Declared(dataset)

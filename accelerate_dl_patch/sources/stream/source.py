@@ -170,7 +170,8 @@ class StreamSource(Source):
     def _has_guests(self, resume: Resume) -> bool:
         """Whether the epoch began with other ranks or workers."""
         cursor = cursor_of(resume.position)
-        return cursor is not None and (cursor.lanes is not None or self._other_workers(resume) is not None)
+        had_other_ranks = cursor is not None and cursor.lanes is not None
+        return had_other_ranks or self._other_workers(resume) is not None
 
     def _old_share(self, opening: Opening) -> Share | None:
         saved = opening.resume.position.layout if opening.resume else None
