@@ -34,9 +34,7 @@ LIBRARY_NEEDS = [
     *("pillow", "Brotli", "python-snappy", "xxhash", "zstd", "catalogue", "lightning-utilities", "tifffile"),
     *("requests", "boto3"),
 ]
-LIBRARY_TESTS = ["tests/libraries", "tests/test_integration.py"]
-WITHOUT_LIBRARY_TESTS = [f"--ignore={path}" for path in LIBRARY_TESTS]
-MATRIX_TESTS = ["-m", "matrix and not thorough", *WITHOUT_LIBRARY_TESTS]
+MATRIX_TESTS = ["-m", "matrix and not thorough"]
 PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"]
 
 nox.options.default_venv_backend = "none"  # `Environment` makes them.
@@ -141,13 +139,13 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite, on the newest pins."""
-    Environment(session).run(*PYTEST, "-m", "not thorough", *WITHOUT_LIBRARY_TESTS, *session.posargs)
+    Environment(session).run(*PYTEST, "-m", "not thorough and not libraries", *session.posargs)
 
 
 @nox.session
 def thorough(session: nox.Session) -> None:
     """The cases that `tests` leaves out: more ranks, more kinds of data and longer epochs."""
-    Environment(session).run(*PYTEST, "-m", "thorough", *WITHOUT_LIBRARY_TESTS, *session.posargs)
+    Environment(session).run(*PYTEST, "-m", "thorough", *session.posargs)
 
 
 @nox.session
@@ -155,7 +153,7 @@ def libraries(session: nox.Session) -> None:
     """Energon, Mosaic, LitData, WebDataset, torchdata.nodes, TRL, and the Trainer example."""
     environment = Environment(session)
     environment.install_libraries()
-    environment.run(*PYTEST, "--dist", "loadgroup", *LIBRARY_TESTS, *session.posargs)
+    environment.run(*PYTEST, "--dist", "loadgroup", "-m", "libraries", *session.posargs)
 
 
 @nox.session
@@ -168,7 +166,7 @@ def matrix(session: nox.Session, cell: str) -> None:
 @nox.session
 def hang(session: nox.Session) -> None:
     """Show that Accelerate 0.20.3 hangs on a DataPipe, and does not with the patch."""
-    Environment(session, "oldest").run("-m", "tests.hosts.datapipe_hang")
+    Environment(session, "oldest").run("-m", "tests.programs.datapipe_hang")
 
 
 def fetch_accelerates_tests(environment: Environment, folder: Path) -> Path:
@@ -195,15 +193,15 @@ def accelerate_tests(session: nox.Session) -> None:
         environment.run("-m", "accelerate_dl_patch", "run", "-m", "pytest", "-q", suite, "-k", chosen)
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     for script in ("test_script", "test_sync", "test_distributed_data_loop"):
-        environment.run(*launch, "-m", "tests.hosts.accelerate_script", script, ACCELERATE_USE_CPU="true")
+        environment.run(*launch, "-m", "tests.programs.accelerate_script", script, ACCELERATE_USE_CPU="true")
 
 
 @nox.session
 def stress(session: nox.Session) -> None:
     """200 SIGKILLs of ranks and workers, each followed by a resume. Then restarts by torchrun on two hosts."""
     environment = Environment(session)
-    environment.run("-m", "tests.hosts.stress", *session.posargs)
-    environment.run("-m", "tests.hosts.two_hosts", *session.posargs)
+    environment.run("-m", "tests.programs.stress", *session.posargs)
+    environment.run("-m", "tests.programs.two_hosts", *session.posargs)
 
 
 @nox.session
@@ -231,7 +229,7 @@ def canary(session: nox.Session) -> None:
     environment = Environment(session, "canary", CELLS["newest"] | unpinned)
     for_the_report = [flag for flag in session.posargs if flag == "--accept"]
     for_pytest = [flag for flag in session.posargs if flag != "--accept"]
-    environment.run("-m", "tests.hosts.canary", *for_the_report)
+    environment.run("-m", "tests.programs.canary", *for_the_report)
     environment.run(*PYTEST, *MATRIX_TESTS, *for_pytest)
 
 
@@ -259,7 +257,7 @@ def backends(session: nox.Session) -> None:
     environment.install("hjson", "py-cpuinfo", "msgpack", "einops", "ninja", "pydantic", "wheel")
     session.env.update(DS_BUILD_OPS="0", DS_ACCELERATOR="cpu")  # DeepSpeed then compiles nothing and needs no GPU.
     environment.install("--no-deps", "--no-build-isolation", "deepspeed==0.20.3")
-    environment.run("-m", "pytest", "-q", "tests/backends/sharded_runs.py", *session.posargs)
+    environment.run("-m", "pytest", "-q", "tests/integrations/sharded_runs.py", *session.posargs)
 
 
 @nox.session
@@ -269,5 +267,5 @@ def xla(session: nox.Session) -> None:
     environment.install("absl-py", "requests")
     environment.install("--no-deps", "torch_xla==2.9.0")
     libpython = str(environment.python.parents[1] / "lib")  # torch_xla links against it.
-    pytest = ["-m", "pytest", "-q", "tests/backends/xla_runs.py", *session.posargs]
+    pytest = ["-m", "pytest", "-q", "tests/integrations/xla_runs.py", *session.posargs]
     environment.run(*pytest, LD_LIBRARY_PATH=libpython, PJRT_DEVICE="CPU")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import accelerate_dl_patch
 import tests.conftest  # noqa: F401  The same environment as the tests' ranks.
-from tests.harness import alone
+from tests.support.harness import alone
 
 from .targets import judged
 

@@ -10,7 +10,7 @@ import psutil
 from torch.utils.data import DataLoader
 
 from accelerate_dl_patch import FeistelSampler
-from tests.harness import alone
+from tests.support.harness import alone
 
 from .timing import accelerator_for, summary
 

@@ -18,9 +18,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 
-import tests.library_data  # noqa: F401  It lets Mosaic import without torchvision.
-from tests import large_files
-from tests.harness import alone
+import tests.support.library_data  # noqa: F401  It lets Mosaic import without torchvision.
+from tests.support import large_files
+from tests.support.harness import alone
 
 from .timing import accelerator_for, interleave
 

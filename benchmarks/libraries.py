@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests import library_data as make
-from tests.harness import alone, on_ranks
+from tests.support import library_data as make
+from tests.support.harness import alone, on_ranks
 
 from .timing import accelerator_for, epochs_side_by_side, interleave, per_batch, summaries, training_step
 

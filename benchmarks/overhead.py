@@ -4,7 +4,7 @@ import datasets
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.harness import alone
+from tests.support.harness import alone
 
 from .timing import accelerator_for, epochs_side_by_side, summaries
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from accelerate_dl_patch import already_sharded
 from accelerate_dl_patch.ranks.transport import Transport
-from tests.harness import on_ranks, rank, world_size
+from tests.support.harness import on_ranks, rank, world_size
 
 from .timing import accelerator_for, interleave, prepared_per_batch, training_step
 

@@ -16,7 +16,7 @@ import psutil
 import webdataset
 from torch.utils.data import DataLoader
 
-from tests.harness import alone, in_step, make_accelerator, on_ranks
+from tests.support.harness import alone, in_step, make_accelerator, on_ranks
 
 from .timing import interleave
 

@@ -9,9 +9,9 @@ from itertools import islice
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-import tests.library_data  # noqa: F401  It lets Mosaic import without torchvision.
+import tests.support.library_data  # noqa: F401  It lets Mosaic import without torchvision.
 from accelerate_dl_patch import FeistelSampler
-from tests.harness import alone
+from tests.support.harness import alone
 
 from .timing import accelerator_for, interleave
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import accelerate_dl_patch
-from tests.harness import make_accelerator
+from tests.support.harness import make_accelerator
 
 FIRST_QUARTILE, THIRD_QUARTILE = 0, 2
 

@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 
 from accelerate_dl_patch import FeistelSampler
 from accelerate_dl_patch.sampler import Permutation
-
-from .harness import alone, make_accelerator
+from tests.support.harness import alone, make_accelerator
 
 
 def test_it_is_a_bijection_for_every_small_size():

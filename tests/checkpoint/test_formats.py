@@ -1,0 +1,35 @@
+"""A checkpoint from each format version still resumes. The fixtures are never written again."""
+
+import pytest
+
+from accelerate_dl_patch.checkpoint.stored import FORMAT
+from tests.support.format_cases import CUT, SCRIPTS, as_json, rest_of, run_trainer, run_without_skipping
+from tests.support.harness import alone, on_ranks
+from tests.support.paths import FIXTURES
+
+
+def fixtures(*names):
+    found = [folder for folder in sorted(FIXTURES.glob("format*/*")) if folder.name in names]
+    return pytest.mark.parametrize("folder", found, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+
+
+def test_every_format_has_fixtures():
+    assert all(list((FIXTURES / f"format{version}").iterdir()) for version in range(1, FORMAT + 1))
+
+
+@fixtures(*SCRIPTS)
+def test_it_resumes_to_what_the_saving_release_went_on_to(folder):
+    script = SCRIPTS[folder.name]
+    assert as_json(on_ranks(script.world, script.run, folder, CUT)) == rest_of(folder)
+
+
+@fixtures("trainer")
+def test_trainer_resumes_to_what_the_saving_release_went_on_to(folder, tmp_path):
+    pytest.importorskip("transformers.trainer")
+    assert alone(run_trainer, tmp_path, folder)["seen"] == rest_of(folder)
+
+
+@pytest.mark.matrix
+@fixtures("no-skip")
+def test_the_training_loop_is_recognised_under_any_version_of_python(folder):
+    assert alone(run_without_skipping, folder, True) == rest_of(folder) == [[4, 5], [6, 7], [8, 9], [10, 11]]

@@ -1,0 +1,7 @@
+"""Places in the repository."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = ROOT / "accelerate_dl_patch"
+FIXTURES = ROOT / "tests" / "fixtures"
