@@ -281,7 +281,7 @@ def test_anyone_can_register_a_library(tmp_path):
 @in_turn
 def test_the_recipes_in_the_docs_run(root):
     def run():
-        loaders = run_samples(ROOT / "docs" / "libraries.md", root)[1:]
+        loaders = run_samples(ROOT / "docs" / "reference" / "libraries.md", root)[1:]
         return [(next(iter(loader)) is not None, loader.state_dict()["step"]) for loader in loaders]
 
     assert alone(run, patched=False) == [(True, 1)] * 6

@@ -11,7 +11,7 @@ from tests.support.docs import run_samples, samples_in
 from tests.support.harness import alone, messages
 from tests.support.paths import PACKAGE, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text() and page.name != "libraries.md"]
 
 
@@ -36,7 +36,7 @@ def test_the_loop_that_the_manual_starts_with_resumes_to_the_same_weights(tmp_pa
         names = {}
         os.chdir(tmp_path)
         with messages() as heard:
-            exec(samples_in(ROOT / "docs" / "resuming.md")[0], names)
+            exec(samples_in(ROOT / "docs" / "reference" / "resuming.md")[0], names)
         return [weight.tolist() for weight in names["model"].parameters()], names["step"], heard
 
     weights, steps, heard = alone(run, patched=False)
@@ -66,4 +66,9 @@ def test_the_support_table_is_the_matrix():
     wanted = [
         f"| `{name}` | {' | '.join(cell.get(column, 'none') for column in columns)} |" for name, cell in cells.items()
     ]
-    assert re.findall(r"^\| `.*", (ROOT / "docs" / "versions.md").read_text(), re.MULTILINE) == wanted
+    assert (
+        re.findall(
+            r"^\| `[\w-]+` \| 3\..*", (ROOT / "docs" / "reference" / "compatibility.md").read_text(), re.MULTILINE
+        )
+        == wanted
+    )
