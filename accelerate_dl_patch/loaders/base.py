@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from ..batches import guess_rows, to_device
 from ..checkpoint import stored
 from ..messages import begin_resume, warn_once
+from ..process import is_distributed
 from ..ranks import loads
 from ..ranks.feed import Lookahead
 from ..settings import settings
@@ -120,7 +121,8 @@ class Loader(Facade):
     def _batches(self, iter_called: sites.Stack) -> Iterator[Any]:
         core = self.patch_core
         resumer = core.resumer
-        loads.check_agreement()
+        if is_distributed():
+            loads.check_agreement()
         core.finish_load()
         note_compiled_training()
         opener = Opener(iter_called, sites.here())

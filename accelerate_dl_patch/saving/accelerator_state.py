@@ -24,6 +24,7 @@ from ..errors import CheckpointError
 from ..loaders.base import Loader
 from ..messages import explain, script_line, warn_once
 from ..patches import Function
+from ..process import is_distributed
 from ..ranks import loads
 from ..ranks.group import Group
 from ..ranks.rendezvous import Call
@@ -199,7 +200,8 @@ def patched_load_state(stock: Function) -> Function:
             if not group.everyone:
                 loads.note_load(folder.name, has_worked=False)
             raise
-        loads.note_load(folder.name, has_worked=True)
+        if is_distributed():
+            loads.note_load(folder.name, has_worked=True)
         with _hiding_our_loaders(self, loading.has_positions), numpy_arrays_allowed():
             result = stock(self, str(folder), *args, **kwargs)
         loading.carry_out(self._custom_objects)
@@ -222,7 +224,7 @@ def _locate(accelerator: Accelerator, input_dir: Any) -> tuple[Path, Group, Path
     """The folder to load, who loads it, and the newest checkpoint after which automatic names have to go on."""
     parent = _automatic_parent(accelerator) if accelerator.project_configuration.automatic_checkpoint_naming else None
     # Whether one rank's part of the data has changed, so that all start the epoch again, only that rank can tell.
-    must_agree = settings.on_mismatch == "restart" or loads.may_others_be_saving()
+    must_agree = is_distributed() and (settings.on_mismatch == "restart" or loads.may_others_be_saving())
     if input_dir is not None:
         folder = Path(os.path.expanduser(input_dir))
         call = Call(f"load at {os.path.basename(script_line())}", loads.LOAD_THE_CHECKPOINT)
