@@ -28,8 +28,7 @@ from .litdata.own_loader import LitDataAdapter
 from .litdata.plain_loader import LitDatasetAdapter
 from .mosaic import MosaicAdapter, MosaicLibrary
 from .nodes import NodesAdapter
-from .webdataset.adapter import WebDatasetAdapter
-from .webdataset.splitting import WebDatasetLibrary
+from .webdataset.adapter import WebDatasetAdapter, WebDatasetLibrary
 
 # In each of these three, the first that matches is used.
 ADAPTERS.extend([EnergonAdapter, MosaicAdapter, LitDataAdapter, LitDatasetAdapter, WebDatasetAdapter, NodesAdapter])

@@ -1,7 +1,8 @@
 """torch's worker pool, driven task by task.
 
 Tasks travel as the indices of a map-style dataset, which torch hands to its workers strictly in turn. That gives
-each worker a command channel, and lets its state ride back with its batches.
+each worker a command channel, and lets its state ride back with its batches. A pipeline that needs no commands can
+also be iterated in the pool, as torch would iterate it.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -10,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torch.utils.data._utils import pin_memory, signal_handling, worker
 from torch.utils.data._utils.worker import WorkerInfo
 
@@ -67,22 +68,6 @@ def _unchanged(reply: Any) -> Any:
     return reply
 
 
-def with_workers_of(loader: DataLoader, dataset: Dataset[Any], seeding: bytes, **options: Any) -> DataLoader:
-    """A loader that yields the items of `dataset` as they are, from workers that are set up as `loader`'s would be."""
-    return DataLoader(
-        dataset,
-        batch_size=None,
-        collate_fn=_unchanged,
-        generator=rng.worker_seeder(seeding),
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        timeout=loader.timeout,
-        multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
-        **options,
-    )
-
-
 @contextmanager
 def _raising_deaths(replies: Any) -> Iterator[None]:
     """While we wait for workers. One that dies as it sends leaves half a reply, and only a signal ends that wait."""
@@ -94,6 +79,27 @@ def _raising_deaths(replies: Any) -> Iterator[None]:
         yield
     finally:
         signal_handling._remove_worker_pids(id(replies))
+
+
+def _launch(pool: DataLoader) -> Any:
+    """torch's iterator over `pool`, which leaves it to `_raising_deaths` to notice a dead worker."""
+    with _raising_deaths(pool._iterator) if pool._iterator is not None else nullcontext():
+        replies: Any = iter(pool)
+    if getattr(replies, "_worker_pids_set", False):
+        # torch's signal handler would raise a worker's death anywhere, also where no other rank hears of it.
+        signal_handling._remove_worker_pids(id(replies))
+        replies._worker_pids_set = False
+    return replies
+
+
+def _awaited(replies: Any) -> Iterator[Any]:
+    while True:
+        try:
+            with _raising_deaths(replies):
+                reply = next(replies)
+        except StopIteration:
+            return
+        yield reply
 
 
 class _Tasks:
@@ -178,46 +184,52 @@ class Workers:
         seeding = self.seeding
         if pool is None or self.are_busy:
             self._tasks = _Tasks()
-            pool = self._build(reader, bare)
+            pool = self._build(_Host(reader), self._tasks, bare)
         self._pool = pool if pool.persistent_workers else None
         feed = self._tasks
         feed.current = tasks
-        with _raising_deaths(pool._iterator) if pool._iterator is not None else nullcontext():
-            replies: Any = iter(pool)
-        if getattr(replies, "_worker_pids_set", False):
-            # torch's signal handler would raise a worker's death anywhere, also where no other rank hears of it.
-            signal_handling._remove_worker_pids(id(replies))
-            replies._worker_pids_set = False
+        replies = _launch(pool)
         feed.is_running = True
         try:
-            while True:
-                try:
-                    with _raising_deaths(replies):
-                        reply = next(replies)
-                except StopIteration:
-                    return
-                except Exception:
-                    self._pool = None
-                    raise
+            for reply in _awaited(replies):
                 yield reply
                 if pool.persistent_workers and self.seeding is seeding:  # A nested pass may have put others in place.
                     self._pool, self._tasks = pool, feed
+        except Exception:
+            self._pool = None
+            raise
         finally:
             feed.is_running = False
             tasks.close()
             if self._pool is not pool:
                 replies._shutdown_workers()
 
-    def _build(self, reader: Any, bare: bool) -> DataLoader:
+    def iterate(self, dataset: IterableDataset[Any]) -> Iterator[Any]:
+        """The items of each worker's copy of `dataset`, in turn. Persistent workers keep the copies that they have.
+
+        Unlike in `run`, a worker that has come to its end gets no more turns. Without workers, this process reads.
+        """
+        pool = self._build(dataset) if self._pool is None else self._pool
+        self._pool = pool if pool.persistent_workers else None
+        return _awaited(_launch(pool)) if pool.num_workers else iter(pool)
+
+    def _build(self, dataset: Dataset[Any], tasks: _Tasks | None = None, bare: bool = False) -> DataLoader:
+        """A loader that yields the items of `dataset` as they are, from workers that are set up as the script's."""
         loader = self._loader
         assert self.seeding is not None
         if not getattr(loader, "in_order", True):
             warn_once("in_order=False is ignored: batches that arrive in any order cannot be resumed exactly.")
-        return with_workers_of(
-            loader,
-            _Host(reader),
-            self.seeding,
-            sampler=self._tasks,
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=tasks,
+            collate_fn=_unchanged,
+            generator=rng.worker_seeder(self.seeding),
+            num_workers=loader.num_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
             worker_init_fn=None if bare else partial(start_worker, loader.worker_init_fn),
             persistent_workers=self.are_persistent and not bare,
         )

@@ -6,19 +6,14 @@ other stages are the library's own. Any other pipeline is iterated as it is, and
 
 From the outside in:
 
-    adapter.py     what the rest of the patch sees
-    splitting.py   whether a pipeline gives each rank its own shards
+    adapter.py     what the rest of the patch sees, and whether a pipeline gives each rank its own shards
     plan.py        which pipelines we know
+    resizing.py    which samples a rank has yet to hand out, and reading those with other ranks, workers or batch sizes
     loading.py     the training process's side: starting workers, and collecting their states
-    ledger.py      which samples a rank has yet to hand out
-    resizing.py    reading those with other ranks, workers or batch sizes
-    guests.py      keeping every batch when only the number of workers changes
-    worker.py      one worker's batches, with a state every few of them
-    repeats.py     `repeat` and `with_epoch`
-    sweep.py       one run through the stages
+    worker.py      one worker's batches, with a state every few of them; `repeat` and `with_epoch`
+    sweep.py       one run through the stages, and its shuffle buffers
     shards.py      the order of the shards
     tar.py         samples and their byte offsets
-    shuffle.py     the shuffle buffer
     user_code.py   noticing that a function of the script has state of its own
     state.py       the records that a checkpoint holds
 """

@@ -8,83 +8,71 @@ and the states describe one moment. A resume from there starts with the first wo
 """
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ...sources.workers import start_worker, with_workers_of
+from ...sources.workers import Workers
 from ...state import rng
-from .guests import has_guests
-from .ledger import Ledger
-from .plan import plan_for
-from .repeats import Repeats
-from .state import LoaderState, WorkerState
+from .plan import PipelinePlan
+from .resizing import Ledger
+from .state import LoaderState, RepeatState
 from .sweep import through
 from .user_code import UserCode
-from .worker import Report, WorkerDataset, restore_epochs
+from .worker import BatchReport, Repeats, ReportedBatch, WorkerDataset, has_guests, reader_count, restore_epochs
 
 
-class Workers:
-    """Starts a loader's workers, and keeps them from one epoch to the next if they are persistent."""
+class PipelineWorkers(Workers):
+    """The workers of one torch loader, and the latest report from each."""
 
-    def __init__(self) -> None:
-        self._persistent: DataLoader | None = None
-        self._reports: list[Report | None] = []  # the latest from each worker, in the latest run
-        self.seeding: bytes | None = None
+    def __init__(self, loader: DataLoader) -> None:
+        super().__init__(loader)
+        self.loader = loader
+        self.reports: list[BatchReport | None] = []  # a new list for each sweep, which its reader keeps up to date
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Workers, ()  # Processes cannot be copied.
+    def start(self, plan: PipelinePlan, saved: LoaderState | None) -> Iterator[ReportedBatch]:
+        """Begin a sweep. The script's generator is moved on as `iter(loader)` would move it."""
+        loader = self.loader
+        hosts_guests = has_guests(saved, loader.num_workers)
+        self.begin_pass(has_own=hosts_guests)
+        if saved is not None:
+            self.reset(saved.seeding)
+            if hosts_guests and loader.persistent_workers:
+                # The hosts end with this epoch. The workers that follow them count on from this process's stages.
+                restore_epochs(plan, saved.workers[0].carry_over)
+        if saved is None or saved.seeding is None:
+            if not self.carry_on:
+                self.draw_seed()
+        elif loader.generator is not None and not loader.persistent_workers:
+            # A `WebLoader` that repeats will seed its next workers from here.
+            rng.draw_seed(rng.set_generator(loader.generator, saved.seeding))
+        self.reports = [None] * reader_count(loader, saved)
+        return chain.from_iterable(self.iterate(WorkerDataset(loader, saved)))
 
-    def start(self, loader: DataLoader, saved: LoaderState | None) -> tuple[Iterator[Any], list[Report | None]]:
-        """What the workers send, and a list for the caller to keep each one's latest report in."""
-        runner = self._persistent
-        if runner is None or saved is not None:
-            runner = self._build(loader, saved)
-        self._persistent = runner if runner.persistent_workers else None
-        self._reports = [None] * (len(saved.workers) if saved else max(loader.num_workers, 1))
-        return chain.from_iterable(iter(runner)), self._reports
-
-    def final_states(self) -> list[WorkerState] | None:
+    def state_between_epochs(self) -> LoaderState | None:
         """Where persistent workers stand, if they have all come to the end of their data."""
-        if self._persistent is None or not all(report and report.is_end for report in self._reports):
-            return None
-        return _states_in(self._reports)
-
-    def _build(self, loader: DataLoader, saved: LoaderState | None) -> DataLoader:
-        self.seeding = _seeding(loader, saved)
-        is_persistent = loader.persistent_workers
-        if is_persistent and saved is not None and has_guests(saved, loader.num_workers):
-            # The hosts end with this epoch. The workers that follow them count on from the training process's stages.
-            is_persistent = False
-            plan = plan_for(loader.dataset)
-            assert plan is not None
-            restore_epochs(plan, saved.workers[0].carry_over)
-        return with_workers_of(
-            loader,
-            WorkerDataset(loader, saved),
-            self.seeding,
-            worker_init_fn=partial(start_worker, loader.worker_init_fn),
-            persistent_workers=is_persistent,
-        )
+        have_ended = all(report and report.is_end for report in self.reports)
+        return _loader_state(self.reports, self.seeding, repeat=None) if self.carry_on and have_ended else None
 
 
 class LoaderPass:
-    """One loop over the script's loader, which is `torch_loader` or a `WebLoader` around it."""
+    """One loop over the script's loader, which is the workers' torch loader or a `WebLoader` around it."""
 
-    def __init__(
-        self, loader: Any, torch_loader: DataLoader, workers: Workers, saved: LoaderState | None, ledger: Ledger
-    ) -> None:
-        self._torch_loader = torch_loader
+    def __init__(self, loader: Any, plan: PipelinePlan, workers: PipelineWorkers, saved: LoaderState | None) -> None:
+        torch_loader = workers.loader
+        is_for_others = saved is not None and len(saved.workers) != max(torch_loader.num_workers, 1)
+        if is_for_others and not has_guests(saved, torch_loader.num_workers):
+            saved = None  # It is from an earlier epoch, and new workers inherit nothing.
+        self._plan = plan
         self._workers = workers
         self._saved = saved
-        self.ledger = ledger
+        self.ledger = Ledger(loader, plan, reader_count(torch_loader, saved), saved)
         self._is_web_loader = loader is not torch_loader
         self._stages = loader.pipeline[1:] if self._is_web_loader else []
         self._user_code = UserCode(self._stages)
         self._repeats = Repeats(loader, saved.repeat if saved else None)
-        self._reports: list[Report | None] = []
+        self._reports: list[BatchReport | None] = []
         self._seeding: bytes | None = None
         self._round_is_complete = False
 
@@ -101,20 +89,18 @@ class LoaderPass:
         if self._user_code.has_changed():
             self.ledger.give_up()
             return None
-        states = _states_in(self._reports)
-        if states is None:
-            return None
-        return LoaderState(states, self._seeding, self._repeats.state())
+        return _loader_state(self._reports, self._seeding, self._repeats.state())
 
     def _begin_sweep(self) -> Iterator[Any]:
         saved = self._saved
         self._saved = None
-        messages, self._reports = self._workers.start(self._torch_loader, saved)
+        messages = self._workers.start(self._plan, saved)
+        self._reports = self._workers.reports
         self._seeding = self._workers.seeding
         resumed = saved is not None and saved.repeat is not None
         return through(self._stages, self._without_reports(messages), resumed)
 
-    def _without_reports(self, messages: Iterator[Any]) -> Iterator[Any]:
+    def _without_reports(self, messages: Iterator[ReportedBatch]) -> Iterator[Any]:
         reports = self._reports
         for batch, report in messages:
             reports[report.worker] = report
@@ -124,23 +110,14 @@ class LoaderPass:
                 yield batch
 
 
-def _are_level(reports: list[Report | None], batches: int) -> bool:
+def _are_level(reports: list[BatchReport | None], batches: int) -> bool:
     """Whether every worker has sent that many batches, or has no more."""
     return all(report and (report.is_end or report.batches == batches) for report in reports)
 
 
-def _states_in(reports: list[Report | None]) -> list[WorkerState] | None:
-    states = [report.state for report in reports if report and report.state]
-    return states if len(states) == len(reports) else None
-
-
-def _seeding(loader: DataLoader, saved: LoaderState | None) -> bytes:
-    """The generator state to seed workers from. The script's generator is moved on as `iter(loader)` would move it."""
-    if saved is None or saved.seeding is None:
-        seeding = rng.next_seed_source(loader.generator)
-        rng.draw_seed(loader.generator)
-        return seeding
-    if loader.generator is not None and not loader.persistent_workers:
-        # A `WebLoader` that repeats will seed its next workers from here.
-        rng.draw_seed(rng.set_generator(loader.generator, saved.seeding))
-    return saved.seeding
+def _loader_state(
+    reports: list[BatchReport | None], seeding: bytes | None, repeat: RepeatState | None
+) -> LoaderState | None:
+    """None unless each report holds a state."""
+    states = tuple(report.state for report in reports if report and report.state)
+    return LoaderState(states, seeding, repeat) if len(states) == len(reports) else None

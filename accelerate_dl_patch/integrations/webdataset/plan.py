@@ -78,7 +78,8 @@ class TarSettings:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PipelinePlan:
+    dataset: Any
     shard_stages: list[Any]  # The first is the list of shards.
     tar: TarSettings
     sample_stages: list[Any]  # up to `batched`
@@ -121,7 +122,7 @@ class Plan:
         return ", ".join(word.lstrip("_") for word in words)
 
 
-def plan_for(dataset: Any) -> Plan | None:
+def plan_for(dataset: Any) -> PipelinePlan | None:
     if not _iterates_as_the_library_does(dataset):
         return None
     stages = list(dataset.pipeline)
@@ -139,7 +140,7 @@ def plan_for(dataset: Any) -> Plan | None:
     batch_stages = _take_while(_is_one_at_a_time, stages)
     if stages:
         return None
-    return Plan(shard_stages, tar, sample_stages, batcher, batch_stages)
+    return PipelinePlan(dataset, shard_stages, tar, sample_stages, batcher, batch_stages)
 
 
 def torch_loader_of(loader: Any) -> DataLoader | None:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from ...checkpoint.remainder import Piece
-from .plan import Plan, arguments_of, is_shuffle, name_of
+from .plan import PipelinePlan, arguments_of, is_shuffle, name_of
 
 
 def next_seed(stage: Any) -> Any:
@@ -41,12 +41,12 @@ def buffer_sizes(shuffle: Any) -> tuple[int, int]:
     return settings["bufsize"], min(settings["initial"], settings["bufsize"])
 
 
-def own_shards(plan: Plan, seeds: list[Any]) -> Iterator[Piece]:
+def own_shards(plan: PipelinePlan, seeds: list[Any]) -> Iterator[Piece]:
     """Those of the worker that calls this."""
     return _ordered(plan, plan.shard_stages, seeds)
 
 
-def shards_of_worker(plan: Plan, seeds: list[Any], worker: int, workers: int) -> list[Piece]:
+def shards_of_worker(plan: PipelinePlan, seeds: list[Any], worker: int, workers: int) -> list[Piece]:
     """For the training process, where the library's `split_by_worker` would keep all shards."""
 
     def split(shards: Iterator[Any]) -> Iterator[Any]:
@@ -56,7 +56,7 @@ def shards_of_worker(plan: Plan, seeds: list[Any], worker: int, workers: int) ->
     return list(_ordered(plan, stages, seeds))
 
 
-def _ordered(plan: Plan, stages: list[Any], seeds: list[Any]) -> Iterator[Piece]:
+def _ordered(plan: PipelinePlan, stages: list[Any], seeds: list[Any]) -> Iterator[Piece]:
     from webdataset import shuffle
 
     shards = iter(_seeded_list(stages[0], seeds[0]))

@@ -8,7 +8,7 @@ import random
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...checkpoint.remainder import Piece
@@ -75,6 +75,9 @@ class TarState:
     ended: bool
 
 
+BEFORE_ALL_SHARDS = TarState(shards_done=0, rest=None, ended=False)
+
+
 @dataclass(frozen=True)
 class ShuffleState:
     spans: bytes  # of the samples in the buffer, in its order
@@ -88,22 +91,15 @@ class SweepState:
 
     shard_seeds: list[Any]  # one for each stage that orders the shards
     tar: TarState
-    shuffles: list[ShuffleState]
+    shuffles: tuple[ShuffleState, ...]
     # `batched` holds the first sample of its next batch. The fields above are then from just before it took that
     # sample, and this is what the global generators held at that moment.
     rng_before_held: RngState | None
     share: bytes | None = None  # packed pieces to read in place of its own shards, if the epoch began on other hardware
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "SweepState":
-        share = stored.get("share")
-        return cls(
-            shard_seeds=stored["shard_seeds"],
-            tar=TarState(**stored["tar"]),
-            shuffles=[ShuffleState(**shuffle) for shuffle in stored["shuffles"]],
-            rng_before_held=stored["rng_before_held"],
-            share=pack_pieces(share) if isinstance(share, list) else share,  # Format 3 has them as a list.
-        )
+    def __post_init__(self) -> None:
+        if isinstance(self.share, list):  # Format 3 has the pieces unpacked.
+            object.__setattr__(self, "share", pack_pieces(self.share))
 
 
 @dataclass(frozen=True)
@@ -113,7 +109,7 @@ class RepeatState:
 
 
 @dataclass(frozen=True)
-class CarryOver:
+class PipelineCarryOver:
     """What a copy of the dataset keeps from one epoch to the next."""
 
     epochs: list[int]  # of the stages that count them
@@ -122,37 +118,17 @@ class CarryOver:
 
 
 @dataclass(frozen=True)
-class WorkerState:
+class PipelineState:
     """Where one worker is, or the training process if there are no workers."""
 
     outline: str  # of the pipeline that this state fits
-    carry_over: CarryOver
+    carry_over: PipelineCarryOver
     repeat: RepeatState | None  # None once the worker has no more batches in this epoch
     sweep: SweepState | None  # None if the latest sweep has no more items
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "WorkerState":
-        return cls(
-            outline=stored["outline"],
-            carry_over=CarryOver(**stored["carry_over"]),
-            repeat=stored["repeat"] and RepeatState(**stored["repeat"]),
-            sweep=stored["sweep"] and SweepState.from_dict(stored["sweep"]),
-        )
 
 
 @dataclass(frozen=True)
 class LoaderState:
-    workers: list[WorkerState]
+    workers: tuple[PipelineState, ...]
     seeding: bytes | None  # the generator state that the workers' seeds were drawn from
     repeat: RepeatState | None  # of the loader itself; None between epochs
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "LoaderState":
-        return cls(
-            workers=[WorkerState.from_dict(worker) for worker in stored["workers"]],
-            seeding=stored["seeding"],
-            repeat=stored["repeat"] and RepeatState(**stored["repeat"]),
-        )

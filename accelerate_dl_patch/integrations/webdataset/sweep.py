@@ -11,16 +11,23 @@ Two kinds of stage hold samples between one item and the next, and neither is sa
 import random
 from collections.abc import Iterator
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from ...messages import warn_once
 from ...state import rng, watch
-from .plan import Plan, arguments_of, given_generator, is_shuffle, name_of
+from .plan import PipelinePlan, arguments_of, given_generator, is_shuffle, name_of
 from .shards import buffer_sizes, next_seed, own_shards
-from .shuffle import ShuffleBuffer, Upstream
-from .state import ShuffleState, SweepState, unpack_pieces, unpack_spans
+from .state import (
+    BEFORE_ALL_SHARDS,
+    ShuffleState,
+    SweepState,
+    pack_generator,
+    restore_generator,
+    unpack_pieces,
+    unpack_spans,
+)
 from .tar import TarReader, read_again
 from .user_code import UserCode
 
@@ -46,18 +53,82 @@ def _global_generators() -> Any:
     return b"".join(memory), rng.generator_bytes(torch.default_generator)
 
 
+class Upstream(Protocol):
+    """The tar reader or an earlier shuffle. The stages in between hold nothing back, so its latest sample is ours."""
+
+    latest: bytes | None
+
+
+class ShuffleBuffer:
+    """Gives the order of WebDataset's shuffle, and knows where each sample in it came from.
+
+    The library keeps its buffer inside a generator, where it can neither be read nor filled. The tests compare the two
+    orders, and `plan.py` admits only versions of the library for which they were compared.
+    """
+
+    def __init__(self, upstream: Upstream, capacity: int, initial: int, generator: random.Random) -> None:
+        self._upstream = upstream
+        self._capacity = capacity
+        self._initial = initial
+        self._generator = generator
+        self._samples: list[Any] = []
+        self._spans: list[Any] = []  # packed, one for each sample; None for a sample that could not be read again
+        self._draining = False
+        self.latest: bytes | None = None
+
+    @property
+    def can_be_refilled(self) -> bool:
+        return all(self._spans)
+
+    def state(self) -> ShuffleState:
+        return ShuffleState(b"".join(self._spans), pack_generator(self._generator), self._draining)
+
+    def restore(self, saved: ShuffleState, samples: list[Any], spans: list[bytes]) -> None:
+        self._samples = samples
+        self._spans = spans
+        self._draining = saved.draining
+        restore_generator(self._generator, saved.generator)
+
+    def shuffled(self, source: Iterator[Any]) -> Iterator[Any]:
+        while not self._draining:
+            self._take(source)
+            # Two in for one out, which lets the buffer grow while it already yields.
+            if not self._draining and len(self._samples) < self._capacity:
+                self._take(source)
+            if not self._draining and len(self._samples) >= self._initial:
+                yield self._pick()
+        while self._samples:
+            yield self._pick()
+
+    def _take(self, source: Iterator[Any]) -> None:
+        try:
+            self._samples.append(next(source))
+        except StopIteration:
+            self._draining = True
+        else:
+            self._spans.append(self._upstream.latest)
+
+    def _pick(self) -> Any:
+        slot = self._generator.randrange(len(self._samples))
+        self.latest = _swap_out(self._spans, slot)
+        return _swap_out(self._samples, slot)
+
+
+def _swap_out(items: list[Any], slot: int) -> Any:
+    """Remove an item, and let the last one take its place."""
+    items[slot], items[-1] = items[-1], items[slot]
+    return items.pop()
+
+
 class Sweep:
-    def __init__(self, plan: Plan, user_code: UserCode, saved: SweepState | None) -> None:
+    def __init__(self, plan: PipelinePlan, user_code: UserCode, saved: SweepState | None) -> None:
         self._plan = plan
         self._user_code = user_code
         self._saved = saved
-        if saved is None:
-            self.seeds = [next_seed(stage) for stage in plan.shard_stages]
-        else:
-            self.seeds = saved.shard_seeds
+        self.seeds = saved.shard_seeds if saved else [next_seed(stage) for stage in plan.shard_stages]
         self._share = saved.share if saved else None
         pieces = own_shards(plan, self.seeds) if self._share is None else unpack_pieces(self._share)
-        self._tar = TarReader(plan, pieces, saved.tar if saved else None)
+        self._tar = TarReader(plan, pieces, saved.tar if saved else BEFORE_ALL_SHARDS)
         self._given: list[Any] = []  # the packed span of each sample since `take_given`, or None if it has none
         self._shuffles: list[ShuffleBuffer] = []
         self._buffers_can_be_refilled = True
@@ -77,12 +148,9 @@ class Sweep:
         tar = self._tar.state()
         if tar is None or not self._buffers_can_be_refilled:
             return None
-        shuffles = []
-        for shuffle in self._shuffles:
-            state = shuffle.state()
-            if state is None:
-                return None
-            shuffles.append(state)
+        if not all(shuffle.can_be_refilled for shuffle in self._shuffles):
+            return None
+        shuffles = tuple(shuffle.state() for shuffle in self._shuffles)
         return SweepState(self.seeds, tar, shuffles, rng_before_held, self._share)
 
     def take_given(self) -> bytes | None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ...checkpoint.remainder import Piece
 from ...errors import CheckpointError
-from .plan import Plan
+from .plan import PipelinePlan
 from .state import NO_HEADER, Span, TarState, unpack_spans
 
 Sample = dict[str, Any]
@@ -31,26 +31,25 @@ class _Member(NamedTuple):
     rest: Span | None  # from its header to the end of the shard or stretch; None if the shard cannot be entered there
 
 
+_File = tuple[_Member, dict[str, Any]]  # with the library's record of it
+
+
 class TarReader:
     """The samples of a worker's shards, or of some stretches in them, from the top or from a saved state."""
 
-    def __init__(self, plan: Plan, pieces: Iterator[Piece], saved: TarState | None) -> None:
+    def __init__(self, plan: PipelinePlan, pieces: Iterator[Piece], saved: TarState) -> None:
         self._plan = plan
-        self._shards_done = 0
-        self._shards_begun = 0
-        self._ended = False
+        self._shards_done = saved.shards_done
+        self._shards_begun = saved.shards_done
+        self._ended = saved.ended
         # A sample is complete only when the first member of the next has been read, so a resume starts at this one.
         self._member: _Member | None = None
         self._has_skipped_an_end = False
         #: The packed span of the latest sample. None if it could not be read again.
         self.latest: bytes | None = None
-        if saved is not None:
-            self._shards_done = saved.shards_done
-            self._shards_begun = saved.shards_done
-            self._ended = saved.ended
         self._pieces = islice(pieces, self._shards_done, None)
         self._stretches: list[Span] = []  # of the latest shard; none for all of it
-        self._resume_at = unpack_spans(saved.rest)[0] if saved and saved.rest else None
+        self._resume_at = unpack_spans(saved.rest)[0] if saved.rest else None
 
     def state(self) -> TarState | None:
         """The place after the latest sample. None inside a shard that turned out to be compressed, or a pipe."""
@@ -139,7 +138,7 @@ class TarReader:
         return span.and_later(self._stretches)
 
 
-def read_again(plan: Plan, spans: list[Span]) -> list[Sample]:
+def read_again(plan: PipelinePlan, spans: list[Span]) -> list[Sample]:
     """The samples at `spans`. Each shard is opened once, and read from front to back."""
     found: dict[int, Sample] = {}
     by_shard: dict[int, list[int]] = {}
@@ -153,7 +152,7 @@ def read_again(plan: Plan, spans: list[Span]) -> list[Sample]:
     return [found[slot] for slot in range(len(spans))]
 
 
-def _sample_at(plan: Plan, shard: OpenShard, span: Span) -> Sample:
+def _sample_at(plan: PipelinePlan, shard: OpenShard, span: Span) -> Sample:
     from webdataset.tariterators import group_by_keys
 
     files = (file for _, file in _members(plan, shard, _enter(shard, span), span.shard_size, span.stop))
@@ -164,9 +163,7 @@ def _sample_at(plan: Plan, shard: OpenShard, span: Span) -> Sample:
     return sample
 
 
-def _files_in_stretches(
-    plan: Plan, shard: OpenShard, stretches: list[Span]
-) -> Iterator[tuple[_Member, dict[str, Any]]]:
+def _files_in_stretches(plan: PipelinePlan, shard: OpenShard, stretches: list[Span]) -> Iterator[_File]:
     with closing(shard["stream"]):
         for stretch in stretches:
             members = _members(plan, shard, _enter(shard, stretch), stretch.shard_size, stretch.stop)
@@ -177,7 +174,7 @@ def _files_in_stretches(
             yield from members
 
 
-def _files_in(plan: Plan, shard: OpenShard) -> Iterator[tuple[_Member, dict[str, Any]]]:
+def _files_in(plan: PipelinePlan, shard: OpenShard) -> Iterator[_File]:
     from webdataset.tariterators import tar_file_iterator
 
     stream = shard["stream"]
@@ -194,9 +191,7 @@ def _files_in(plan: Plan, shard: OpenShard) -> Iterator[tuple[_Member, dict[str,
         yield member, _as_file(shard, member, file["fname"], file["data"])
 
 
-def _members(
-    plan: Plan, shard: OpenShard, archive: Any, size: int, stop: int
-) -> Iterator[tuple[_Member, dict[str, Any]]]:
+def _members(plan: PipelinePlan, shard: OpenShard, archive: Any, size: int, stop: int) -> Iterator[_File]:
     """The files of an archive that the script wants, from where it stands up to the header at `stop`."""
     tar = plan.tar
     url = shard["url"]
@@ -255,7 +250,7 @@ def _archive_at(stream: Any, offset: int) -> Any:
         return None
 
 
-def _reopen(plan: Plan, span: Span) -> OpenShard:
+def _reopen(plan: PipelinePlan, span: Span) -> OpenShard:
     url = plan.urls[span.shard]
     try:
         shard = next(plan.tar.open_shards([{"url": url}]), None)

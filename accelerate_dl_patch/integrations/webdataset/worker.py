@@ -2,11 +2,14 @@
 
 It takes the place of the script's dataset inside torch's loader, and batches and collates as torch would. That way it
 knows where a batch ends, and a state can travel to the training process together with its batch.
+
+If only the number of workers has changed, those of the saved run finish their epoch as guests of this run's workers,
+or of its training process. Each guest keeps its shards, its shuffle buffers and its random state. Neighbouring guests
+share a host, which sends one batch from each of them at its turn. So the batches are the same, in the same order.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,10 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ...errors import CheckpointError
 from ...state import rng
-from .guests import has_guests, turns_of_guests
-from .plan import Plan, is_shuffle, plan_for
-from .repeats import Repeats
-from .state import CarryOver, LoaderState, WorkerState, pack_generator, restore_generator
+from .plan import PipelinePlan, is_shuffle, plan_for
+from .state import LoaderState, PipelineCarryOver, PipelineState, RepeatState, pack_generator, restore_generator
 from .sweep import Sweep
 from .user_code import UserCode
 
@@ -25,21 +26,21 @@ SNAPSHOT_EVERY = 32  # batches of all workers together, and so about the most th
 
 
 @dataclass(slots=True)
-class Report:
+class BatchReport:
     """Sent beside a batch. Being no container keeps torch from pinning it."""
 
     worker: int
     batches: int  # that this worker has made since it began or resumed the epoch
-    state: WorkerState | None
+    state: PipelineState | None
     is_end: bool = False  # If so, no batch comes with it.
     given: bytes | None = None  # the packed spans of the batch's samples, if no state was due and all have one
     shard_seeds: list[Any] | None = None  # of its sweep, with its first batch
 
 
-Message = tuple[Any, Report]  # a batch, and its report
+ReportedBatch = tuple[Any, BatchReport]  # a batch, and its report
 
 
-class WorkerDataset(IterableDataset[list[Message]]):
+class WorkerDataset(IterableDataset[list[ReportedBatch]]):
     """Yields the messages of each turn: one, unless it has guests."""
 
     def __init__(self, loader: DataLoader, saved: LoaderState | None) -> None:
@@ -48,22 +49,39 @@ class WorkerDataset(IterableDataset[list[Message]]):
         self._drop_last = loader.drop_last
         self._collate = loader.collate_fn
         self._has_guests = has_guests(saved, loader.num_workers)
-        workers = len(saved.workers) if saved else max(loader.num_workers, 1)
-        self._snapshot_every = max(SNAPSHOT_EVERY // workers, 1)
+        self._snapshot_every = max(SNAPSHOT_EVERY // reader_count(loader, saved), 1)
         self._saved = saved
         self._user_code: UserCode | None = None  # A persistent worker keeps it, as it keeps the functions' state.
 
-    def __iter__(self) -> Iterator[list[Message]]:
+    def __iter__(self) -> Iterator[list[ReportedBatch]]:
         loaded = self._saved
         self._saved = None  # A persistent worker's next epoch starts from the top.
-        if loaded is not None and self._has_guests:
-            yield from turns_of_guests(loaded, partial(self._messages, loaded))
-            return
         info = get_worker_info()
-        for message in self._messages(loaded, info.id if info else 0):
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if loaded is not None and self._has_guests:
+            yield from self._turns_of_guests(loaded, worker, workers)
+            return
+        for message in self._messages(loaded, worker):
             yield [message]
 
-    def _messages(self, loaded: LoaderState | None, worker: int) -> Iterator[Message]:
+    def _turns_of_guests(self, loaded: LoaderState, host: int, hosts: int) -> Iterator[list[ReportedBatch]]:
+        """For each turn of this host, the next message from each of its guests that has not ended."""
+        guests = []
+        for number, state in enumerate(loaded.workers):
+            if number * hosts // len(loaded.workers) == host:
+                assert state.carry_over.rng is not None
+                guests.append((self._messages(loaded, number), rng.Rerun(state.carry_over.rng)))
+
+        while True:
+            turn: list[ReportedBatch] = []
+            for messages, draws in guests:
+                with draws.active():
+                    turn += islice(messages, 1)
+            if not turn:
+                return
+            yield turn
+
+    def _messages(self, loaded: LoaderState | None, worker: int) -> Iterator[ReportedBatch]:
         reading = self._begin(loaded, worker)
         items = reading.items() if reading else iter(self.dataset)
         size = self._batch_size or 1
@@ -79,12 +97,12 @@ class WorkerDataset(IterableDataset[list[Message]]):
                 break
             batch = self._collate(taken if self._batch_size else taken[0])
             batches += 1
-            report = reading.report(worker, batches, ended) if reading else Report(worker, batches, None)
+            report = reading.report(worker, batches, ended) if reading else BatchReport(worker, batches, None)
             yield batch, report
         last_state = reading.state(ended=True) if reading else None
-        yield None, Report(worker, batches, last_state, is_end=True)
+        yield None, BatchReport(worker, batches, last_state, is_end=True)
 
-    def _begin(self, loaded: LoaderState | None, worker: int) -> "_Reading | None":
+    def _begin(self, loaded: LoaderState | None, worker: int) -> "_WorkerEpoch | None":
         plan = plan_for(self.dataset)  # only now, because a `worker_init_fn` may have changed the dataset
         saved = loaded.workers[worker] if loaded else None
         in_epoch = loaded is not None and loaded.repeat is not None
@@ -97,20 +115,18 @@ class WorkerDataset(IterableDataset[list[Message]]):
         if self._user_code is None:
             self._user_code = _watch_user_code(plan, self._collate)
         has_own_rng = self._has_guests or get_worker_info() is not None
-        return _Reading(self.dataset, plan, self._user_code, saved if in_epoch else None, has_own_rng)
+        return _WorkerEpoch(plan, self._user_code, saved if in_epoch else None, has_own_rng)
 
 
-class _Reading:
+class _WorkerEpoch:
     """One epoch of one copy of the dataset."""
 
-    def __init__(
-        self, dataset: Any, plan: Plan, user_code: UserCode, saved: WorkerState | None, has_own_rng: bool
-    ) -> None:
+    def __init__(self, plan: PipelinePlan, user_code: UserCode, saved: PipelineState | None, has_own_rng: bool) -> None:
         self._plan = plan
         self._has_own_rng = has_own_rng
         self._user_code = user_code
         self._saved = saved
-        self._repeats = Repeats(dataset, saved.repeat if saved else None)
+        self._repeats = Repeats(plan.dataset, saved.repeat if saved else None)
         self._sweep: Sweep | None = None
         self._state_is_due = False
 
@@ -134,16 +150,16 @@ class _Reading:
         if self._sweep is not None:
             self._sweep.state_is_due = is_due
 
-    def report(self, worker: int, batches: int, ended: bool) -> Report:
+    def report(self, worker: int, batches: int, ended: bool) -> BatchReport:
         """For the batch that has just been read."""
         assert self._sweep is not None
         given = self._sweep.take_given()
         if not self._state_is_due:
-            return Report(worker, batches, None, given=given)
+            return BatchReport(worker, batches, None, given=given)
         seeds = self._sweep.seeds if batches == 1 else None
-        return Report(worker, batches, self.state(ended), shard_seeds=seeds)
+        return BatchReport(worker, batches, self.state(ended), shard_seeds=seeds)
 
-    def state(self, ended: bool) -> WorkerState | None:
+    def state(self, ended: bool) -> PipelineState | None:
         if self._user_code.has_changed():
             return None
         if ended:
@@ -155,15 +171,15 @@ class _Reading:
             if sweep is None:
                 return None
         carry_over = _carry_over(self._plan, self._has_own_rng)
-        return WorkerState(self._plan.outline, carry_over, self._repeats.state(), sweep)
+        return PipelineState(self._plan.outline, carry_over, self._repeats.state(), sweep)
 
 
-def state_between_epochs(plan: Plan, has_own_rng: bool = False) -> WorkerState:
-    return WorkerState(plan.outline, _carry_over(plan, has_own_rng), repeat=None, sweep=None)
+def state_between_epochs(plan: PipelinePlan, has_own_rng: bool = False) -> PipelineState:
+    return PipelineState(plan.outline, _carry_over(plan, has_own_rng), repeat=None, sweep=None)
 
 
-def _carry_over(plan: Plan, has_own_rng: bool) -> CarryOver:
-    return CarryOver(
+def _carry_over(plan: PipelinePlan, has_own_rng: bool) -> PipelineCarryOver:
+    return PipelineCarryOver(
         epochs=[stage.epoch for stage in plan.epoch_counters],
         generators=[pack_generator(generator) for generator in plan.given_generators],
         # The training process shares its generators with the model, and the loader restores those.
@@ -171,12 +187,12 @@ def _carry_over(plan: Plan, has_own_rng: bool) -> CarryOver:
     )
 
 
-def restore_epochs(plan: Plan, saved: CarryOver) -> None:
+def restore_epochs(plan: PipelinePlan, saved: PipelineCarryOver) -> None:
     for stage, epoch in zip(plan.epoch_counters, saved.epochs, strict=True):
         stage.epoch = epoch
 
 
-def _restore_carry_over(plan: Plan, saved: CarryOver) -> None:
+def _restore_carry_over(plan: PipelinePlan, saved: PipelineCarryOver) -> None:
     restore_epochs(plan, saved)
     for generator, packed in zip(plan.given_generators, saved.generators, strict=False):
         restore_generator(generator, packed)
@@ -184,7 +200,7 @@ def _restore_carry_over(plan: Plan, saved: CarryOver) -> None:
         rng.restore(saved.rng)
 
 
-def _watch_user_code(plan: Plan, collate: Callable[..., Any]) -> UserCode:
+def _watch_user_code(plan: PipelinePlan, collate: Callable[..., Any]) -> UserCode:
     stages = [stage for stage in plan.sample_stages if not is_shuffle(stage)]
     tar = plan.tar
     readers = [tar.select_files, tar.rename_files, tar.handler, tar.grouping]
@@ -193,10 +209,56 @@ def _watch_user_code(plan: Plan, collate: Callable[..., Any]) -> UserCode:
     return UserCode(roots, saved_elsewhere=[*plan.shard_stages, *plan.epoch_counters, tar.open_shards])
 
 
-def _check_fit(saved: WorkerState, plan: Plan | None) -> None:
+def _check_fit(saved: PipelineState, plan: PipelinePlan | None) -> None:
     now = plan.outline if plan else "one that can only be replayed"
     if now != saved.outline:
         raise CheckpointError(
             f"The checkpoint does not fit this WebDataset: the pipeline was ({saved.outline}) and is ({now}). Resume "
             "with the shards and stages that it was taken on, or delete its dl_position_* files to start the data anew."
         )
+
+
+class Repeats:
+    """`repeat` and `with_epoch`, which run the stages of a dataset or a `WebLoader` again, and may cut that off."""
+
+    def __init__(self, pipeline: Any, saved: RepeatState | None) -> None:
+        self._most_sweeps = getattr(pipeline, "repetitions", 1)  # A plain `DataLoader` has neither attribute.
+        is_cut_off = self._most_sweeps != 1 and pipeline.nsamples > 0
+        self._most_items = pipeline.nsamples if is_cut_off else None
+        self._sweeps_done = saved.sweeps_done if saved else 0
+        self._items = saved.items if saved else 0
+        self._sweep_has_yielded = saved is not None  # A state is always from just after an item.
+
+    def state(self) -> RepeatState:
+        return RepeatState(self._sweeps_done, self._items)
+
+    def items(self, begin_sweep: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        while self._sweeps_done < self._most_sweeps and self._items != self._most_items:
+            for item in begin_sweep():
+                self._items += 1
+                self._sweep_has_yielded = True
+                yield item
+                if self._items == self._most_items:
+                    return
+            if not self._sweep_has_yielded:  # An empty dataset would be repeated for ever.
+                return
+            self._sweeps_done += 1
+            self._sweep_has_yielded = False
+
+
+def reader_count(loader: DataLoader, saved: LoaderState | None) -> int:
+    """How many copies of the pipeline are read: by guests, by workers, or by the training process."""
+    return len(saved.workers) if saved else max(loader.num_workers, 1)
+
+
+def has_guests(saved: LoaderState | None, workers: int) -> bool:
+    """Whether `saved` is from inside an epoch, and from another number of workers that can all be guests."""
+    if saved is None or saved.repeat is None or len(saved.workers) == workers:
+        return False
+    return all(map(_can_be_a_guest, saved.workers))
+
+
+def _can_be_a_guest(state: PipelineState) -> bool:
+    knows_its_shards = state.sweep is None or state.sweep.share is not None
+    has_own_generators = state.carry_over.rng is not None  # unlike a training process that reads for itself
+    return knows_its_shards and has_own_generators

@@ -4,7 +4,9 @@ import copy
 import itertools
 import json
 import logging
+import multiprocessing
 import random
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +18,10 @@ from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from accelerate_dl_patch.checkpoint.stored import as_plain, as_record
 from accelerate_dl_patch.integrations.webdataset import worker
 from accelerate_dl_patch.integrations.webdataset.adapter import WebDatasetAdapter
+from accelerate_dl_patch.integrations.webdataset.state import BEFORE_ALL_SHARDS, SweepState, unpack_pieces
 from tests.support.harness import Script, alone, draws, make_accelerator, messages, on_ranks, outcome
 from tests.support.libraries import saver
 
@@ -368,3 +372,23 @@ def test_a_checkpoint_with_only_a_batch_count_resumes_exactly(name, build, cut, 
     folder = Path(__file__).parent / "fixtures" / f"webdataset-{name}"
     rest = alone(Script(partial(build, urls), epochs=cut[0] + 2, describe=describe).run, folder, cut)
     assert json.loads(json.dumps(rest)) == json.loads((folder / "rest.json").read_text())
+
+
+def test_a_workers_death_in_the_middle_of_a_reply_is_raised(urls):
+    def run():
+        loader = DataLoader(samples(urls), 1, num_workers=1, collate_fn=lambda _: bytes(1_000_000))
+        batches = iter(make_accelerator().prepare(loader))
+        next(batches)
+        time.sleep(0.3)  # The worker fills the pipe.
+        (process,) = multiprocessing.active_children()
+        process.kill()
+        process.join()  # torch's own handler would raise here, where no other rank hears of it.
+        return outcome(list, batches)
+
+    assert alone(run, timeout=30).startswith("RuntimeError: DataLoader worker")
+
+
+def test_the_pieces_of_a_resized_epoch_load_from_format_3():
+    stored = {"shard_seeds": [], "tar": as_plain(BEFORE_ALL_SHARDS), "shuffles": [], "rng_before_held": None}
+    pieces = [(3, None), (1, bytes(32))]
+    assert list(unpack_pieces(as_record(stored | {"share": pieces}, SweepState).share)) == pieces
