@@ -5,7 +5,7 @@ import graphlib
 import re
 import sys
 
-from tests.support.paths import PACKAGE, ROOT
+from tests.support.paths import PACKAGE, ROOT, TESTS
 
 
 def imports_of_each_folder():
@@ -45,3 +45,27 @@ def test_imports_run_one_way():
     assert set(layers) == {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
     for place, layer in enumerate(layers):
         assert uses[layer].isdisjoint(layers[:place]), layer
+
+
+def test_the_folders_of_the_tests_mirror_the_package():
+    of_the_package = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    with_tests = {path.relative_to(TESTS).parts[0] for path in TESTS.glob("*/**/test_*.py")}
+    assert with_tests == of_the_package | {"end_to_end", "project"}
+    for path in TESTS.glob("test_*.py"):
+        assert (PACKAGE / path.name.removeprefix("test_")).exists()
+
+
+def imported_names(path):
+    """Each part of each dotted name that the file imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            yield from node.module.split(".")
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                yield from alias.name.split(".")
+
+
+def test_nothing_imports_a_test_file():
+    test_files = {path.stem for path in TESTS.rglob("test_*.py")}
+    files = [*TESTS.rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]
+    assert [path for path in files if test_files.intersection(imported_names(path))] == []
