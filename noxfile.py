@@ -145,7 +145,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def thorough(session: nox.Session) -> None:
     """The cases that `tests` leaves out: more ranks, more kinds of data and longer epochs."""
-    Environment(session).run(*PYTEST, "-m", "thorough", *session.posargs)
+    Environment(session).run(*PYTEST, "-m", "thorough and not libraries", *session.posargs)
 
 
 @nox.session

@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
-import gc
 import inspect
 import logging
 import multiprocessing
 import os
 import queue
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import accelerate
 import numpy as np
@@ -23,8 +24,14 @@ from packaging.version import Version
 import accelerate_dl_patch
 from accelerate_dl_patch import PatchWarning, batches
 from accelerate_dl_patch.cli.ranks import run_on_ranks
+from accelerate_dl_patch.patching import registry
 
 FORK = multiprocessing.get_context("fork")
+# The packages that may have imported a patched function by its name.
+USERS_OF_PATCHED_NAMES = {
+    *("accelerate", "transformers", "trl", "datasets", "deepspeed", "torch_xla"),
+    *("tests", "benchmarks", "__main__"),
+}
 
 
 def accelerate_has(version):
@@ -51,13 +58,22 @@ def thorough_except(cases, *quick):
     ]
 
 
+def apply_quickly():
+    """`apply()`, without its search through all other modules, which takes longer than most tests do.
+
+    The tests of `apply` and of the command line run the whole search.
+    """
+    others = {name.partition(".")[0] for name in sys.modules} - USERS_OF_PATCHED_NAMES
+    with mock.patch.object(registry, "_NOT_REBOUND", others):
+        accelerate_dl_patch.apply()
+
+
 def on_ranks(world, function, *args, patched=True, timeout=90):
     def task():
-        gc.freeze()  # Accelerate collects garbage often, and the parent's objects are many.
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "The first batch after the resume", PatchWarning)
         if patched:
-            accelerate_dl_patch.apply()
+            apply_quickly()
         return function(*args)
 
     return run_on_ranks(task, world, timeout, FORK)
