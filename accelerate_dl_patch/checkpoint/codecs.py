@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..state.generator_kinds import BIT_GENERATORS, KINDS
+from ..state.generators import BIT_GENERATORS, KINDS
 from ..state.snapshot import Snapshot
 
 _LARGE_SNAPSHOT = 2**14  # bytes

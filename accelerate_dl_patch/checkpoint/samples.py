@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..state.changes import Attributes
-from ..state.generator_kinds import GENERATOR_TYPES
+from ..state.generators import GENERATOR_TYPES
 from ..state.snapshot import Snapshot
 from ..state.values import measure
 from .position import InEpoch, Padding, Position

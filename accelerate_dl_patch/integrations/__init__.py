@@ -7,6 +7,7 @@ script has imported it.
     a kind of `IterableDataset`           `StreamKind`       sources/stream/kind.py
     a sign that data is split by rank     `DatasetLibrary`   preparing/library.py
     a type that a checkpoint can hold     `Codec`            checkpoint/codecs.py
+    objects that are not taken apart      `SealedLibrary`    state/walk.py
     a name that `apply()` replaces        `PatchGroup`       patches.py
 """
 
@@ -16,12 +17,13 @@ from ..preparing.library import LIBRARIES
 from ..sources.adapted.adapter import ADAPTERS
 from ..sources.stream.kind import KINDS
 from ..state.snapshot import PLAIN_CLASSES
+from ..state.walk import SEALED_LIBRARIES
 from . import dcp, deepspeed, megatron, ulysses, xla
 from .codecs import DATASETS_KEY, LIBRARY_CODECS, maker_of_keys
 from .datapipes import DataPipeKind
 from .datasets import tables
 from .datasets.kind import DatasetsKind
-from .datasets.library import DatasetsLibrary
+from .datasets.library import SEALED, DatasetsLibrary
 from .energon import EnergonAdapter
 from .litdata.datasets import LitDataLibrary
 from .litdata.own_loader import LitDataAdapter
@@ -37,6 +39,7 @@ LIBRARIES.extend([WebDatasetLibrary(), MosaicLibrary(), LitDataLibrary(), Datase
 
 CODECS.update(LIBRARY_CODECS)
 PLAIN_CLASSES[DATASETS_KEY] = maker_of_keys
+SEALED_LIBRARIES.append(SEALED)
 WRAPPER_SKIPS.extend([xla.skip, ulysses.skip])
 
 PATCHES = (tables.PATCHES, dcp.PATCHES, deepspeed.PATCHES, ulysses.PATCHES, megatron.PATCHES, xla.PATCHES, xla.PLACING)

@@ -17,7 +17,8 @@ from typing import Any
 
 from ..errors import CheckpointError
 from ..messages import replaying, warn_once
-from ..sources.adapted.adapter import LoaderAdapter, derives_from
+from ..sources.adapted.adapter import LoaderAdapter
+from ..state.walk import derives_from
 
 _STATES_PER_CHECKPOINT = 10  # the most that we ask for in one `checkpoint_every_sec`
 

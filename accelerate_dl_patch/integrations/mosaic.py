@@ -10,7 +10,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..preparing.library import Certainty, DatasetLibrary, SplitSign
-from ..sources.adapted.adapter import LoaderAdapter, derives_from, parts_from
+from ..sources.adapted.adapter import LoaderAdapter
+from ..state.walk import derives_from, parts_from
 
 DATASET = ("streaming.base.dataset", "StreamingDataset")
 

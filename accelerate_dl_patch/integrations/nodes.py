@@ -9,9 +9,11 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from ..sources.adapted.adapter import LoaderAdapter, derives_from
+from ..sources.adapted.adapter import LoaderAdapter
+from ..state.walk import Part, derives_from, walk
 
 _MOST_SOURCES = 1000  # Longer collections are data.
+_MOST_LEVELS = 2  # of collections between two nodes. The first may be the dict of a node's attributes.
 
 
 class NodesAdapter(LoaderAdapter):
@@ -55,17 +57,14 @@ def _mark_restored_nodes_as_started(iterator: Any) -> None:
 
 def _nodes(root: Any) -> list[Any]:
     """`root` and every node that it reads from, each once."""
-    found = [root]
-    for node in found:  # The list grows as we go.
-        found += [source for source in _sources(node) if not any(source is known for known in found)]
-    return found
+    return [part.value for part in walk(root, _held_by) if part.depth == 0]
 
 
-def _sources(holder: Any, levels: int = 2) -> Iterator[Any]:
-    """The nodes in the attributes of `holder`, also inside a list or a dict."""
-    # `vars` would make Python slower at a node's attributes from then on. The first level may be their dict.
-    for value in gc.get_referents(holder):
+def _held_by(part: Part) -> Iterator[Part]:
+    """The nodes in it, at depth 0, and the collections that may hold more."""
+    for value in gc.get_referents(part.value):  # `vars` would make Python slower at a node's attributes from then on.
+        is_short_collection = isinstance(value, (dict, list, tuple)) and len(value) <= _MOST_SOURCES
         if derives_from(value, "torchdata.nodes", "BaseNode"):
-            yield value
-        elif levels and isinstance(value, (dict, list, tuple)) and len(value) <= _MOST_SOURCES:
-            yield from _sources(value, levels - 1)
+            yield Part("", value)
+        elif is_short_collection and part.depth < _MOST_LEVELS:
+            yield Part("", value, part.depth + 1)

@@ -8,22 +8,22 @@ import functools
 import os
 import re
 import sys
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ..sources.iterators import is_one_shot
-from ..state.generator_kinds import is_generator
+from ..state.generators import is_generator
+from ..state.walk import SEALED_LIBRARIES, Part, codes_in, library_of, walk
 
 _MOST_OBJECTS = 5000
 _MOST_ENTRIES = 64  # A longer collection is data.
 _NOT_READING = ("__init__", "__post_init__", "__len__", "__repr__", "state_dict", "load_state_dict")
 _LIBRARIES = frozenset(
-    {"accelerate", "accelerate_dl_patch", "datasets", "numpy", "pandas", "pyarrow", "torch", "tqdm", "transformers"}
+    {"accelerate", "accelerate_dl_patch", "numpy", "pandas", "pyarrow", "torch", "tqdm", "transformers"}
     | sys.stdlib_module_names
 )
 
@@ -37,10 +37,7 @@ _DRAW = re.compile(r"^rand|choice|multinomial")
 _SEEDING = re.compile(r"default_rng|Random|SystemRandom|RandomState|Generator|(manual_|set_)?seed")
 _COLLECTIVE = re.compile(r"broadcast(_object_list)?$|all_gather|all_reduce|gather_object|barrier|wait_for_everyone")
 
-
-class Named(NamedTuple):
-    name: str
-    value: Any
+Named = tuple[str, Any]  # a value, with the name of the attribute or variable that holds it
 
 
 class Survey:
@@ -51,7 +48,7 @@ class Survey:
         self._names_while_reading: set[str] = set()
         with suppress(Exception):  # A proxy may raise when it is looked at, and there is no evidence then.
             self._names_while_reading = _names_of(_reachable(root, skip, _NOT_READING))
-            self._values = list(_reachable(root, skip))
+            self._values = _reachable(root, skip)
         self._names = _names_of(self._values)
 
     @classmethod
@@ -64,7 +61,7 @@ class Survey:
             return True
         if any(isinstance(value, range) and (value.start, value.step) == (rank, world) for _, value in self._values):
             return True
-        numbers = [Named(name, value) for name, value in self._values if type(value) is int]
+        numbers = [(name, value) for name, value in self._values if type(value) is int]
         has_rank = any(value == rank and _RANK.search(name) for name, value in numbers)
         return has_rank and any(value == world and _WORLD.search(name) for name, value in numbers)
 
@@ -124,7 +121,8 @@ def _is_file_list(name: str, value: Any) -> bool:
 
 
 def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    package = str(module).partition(".")[0]
+    return package in _LIBRARIES or any(package == library.package for library in SEALED_LIBRARIES)
 
 
 def _is_scripts_function(value: Any) -> bool:
@@ -133,31 +131,27 @@ def _is_scripts_function(value: Any) -> bool:
 
 def _names_in(code: CodeType) -> Iterator[str]:
     """With its strings, which may name an environment variable."""
-    yield from (*code.co_names, *code.co_freevars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
+    for each in codes_in(code):
+        yield from (*each.co_names, *each.co_freevars)
+        yield from (text for text in each.co_consts if isinstance(text, str) and text.isidentifier())
 
 
 def _names_of(values: Iterable[Named]) -> set[str]:
     return {name for _, value in values if _is_scripts_function(value) for name in _names_in(value.__code__)}
 
 
-def _reachable(root: Any, skip: Any, without: Collection[str] = ()) -> Iterator[Named]:
-    """Nearest first. A value comes once for each name that it has, and is looked into once."""
-    seen = {id(skip): skip}
-    queue = deque([Named("", root)])
-    while queue and len(seen) < _MOST_OBJECTS:
-        name, value = queue.popleft()
-        if name in without or isinstance(value, ModuleType):
-            continue
-        yield Named(name, value)
-        if id(value) not in seen:
-            seen[id(value)] = value
-            children = _children(value).items()
-            queue.extend(Named(key if isinstance(key, str) else name, child) for key, child in children)
+def _reachable(root: Any, skip: Any, without: Collection[str] = ()) -> list[Named]:
+    """Nearest first. A value comes once for each name that it has."""
+
+    def children_of(part: Part) -> Iterator[Part]:
+        if part.value is skip:
+            return
+        for key, child in _children(part.value).items():
+            name = key if isinstance(key, str) else part.path
+            if name not in without and not isinstance(child, ModuleType):
+                yield Part(name, child)
+
+    return [(name, value) for name, value, _ in walk(root, children_of, _MOST_OBJECTS, repeats=True)]
 
 
 def _children(value: Any) -> dict[Any, Any]:
@@ -181,8 +175,8 @@ def _children(value: Any) -> dict[Any, Any]:
 
 
 def _is_worth_a_look(kind: type) -> bool:
-    if kind.__module__.startswith("datasets."):
-        return not kind.__module__.startswith("datasets.arrow_dataset")
+    if library := library_of(kind):
+        return not kind.__module__.startswith(library.data_module)
     if issubclass(kind, (Dataset, Sampler, SimpleNamespace, argparse.Namespace)):
         return True
     return not _is_library(kind.__module__)

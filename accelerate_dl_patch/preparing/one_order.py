@@ -16,7 +16,7 @@ from ..ranks import relay
 from ..sources import epochs
 from ..sources.contract import Relay
 from ..sources.indexed.dealer import Samplers
-from ..state import rng, seeds
+from ..state import generators, rng
 from .evidence import Survey
 from .library import LIBRARIES
 from .probe import Reading, probe
@@ -48,9 +48,9 @@ def share_sampler_seed(prepared: Any, data_seed: int | None, had_generator: bool
     for sampler in epochs.samplers_of(prepared.base_dataloader):
         if type(sampler) is seedable and data_seed is None:
             own = sampler.initial_seed
-            sampler.initial_seed, is_drawn = _of_rank_zero("seed", (own, seeds.is_drawn(own)))
+            sampler.initial_seed, is_drawn = _of_rank_zero("seed", (own, generators.is_drawn(own)))
             if is_drawn:
-                seeds.note_drawn(sampler.initial_seed)
+                generators.note_drawn(sampler.initial_seed)
     generator = prepared.synchronized_generator
     if generator is not None and not had_generator and "generator" not in (prepared.rng_types or ()):
         rng.set_generator(generator, _of_rank_zero("generator", rng.generator_bytes(generator)))

@@ -23,12 +23,13 @@ from ..loaders.spread import EachReads
 from ..messages import inform, warn_once
 from ..process import process_count
 from ..ranks.seat import Seat
-from ..sources.adapted.adapter import LoaderAdapter, adapter_for, derives_from
+from ..sources.adapted.adapter import LoaderAdapter, adapter_for
 from ..sources.contract import Sharding
 from ..sources.epochs import samplers_of
 from ..sources.indexed.dealer import OneByOne
 from ..sources.stream.kind import OwnSplit
-from ..state import seeds
+from ..state.generators import noting_drawn
+from ..state.walk import derives_from
 from . import one_order
 from .library import Certainty, split_sign
 from .own_split import FoundSplit, Rank, find_split
@@ -148,7 +149,7 @@ class _Preparation:
             one_order.share_shuffles(loader, is_split)
         had_generator = one_order.has_own_generator(loader)
         stand_in = _with_batch_sampler(loader)
-        with seeds.noting_drawn(samplers_of(stand_in)):
+        with noting_drawn(samplers_of(stand_in)):
             result = self._stock(stand_in, **options)
         prepared = vars(result).get("_loader", result)  # XLA wraps it
         if isinstance(prepared, DataLoaderShard) and self._spans_all_ranks and not is_split:

@@ -21,7 +21,7 @@ from ..ranks.rendezvous import timeout
 from ..sources.iterators import only_next
 from ..sources.workers import start_worker
 from ..state import rng
-from ..state.generator_kinds import reseed
+from ..state.generators import kind_of
 
 MOST_SAMPLES = 512
 _MOST_BYTES = 2**28
@@ -84,7 +84,7 @@ class Reading(Dataset[Holding]):
     def __getitem__(self, _: int) -> Any:
         rng.restore(rng.seeded(self.seed))
         for generator in self.generators:
-            reseed(generator, self.seed)
+            kind_of(generator).reseed(generator, self.seed)
         return self._indices() if self.sampler is not None else self._samples()
 
     def _indices(self) -> Holding:

@@ -14,12 +14,11 @@ import torch
 
 from .changes import Attributes, Changes
 from .declared import Declared, declares_state
-from .generator_kinds import is_generator
-from .generators import EPOCH, Generators
+from .generators import EPOCH, Generators, is_generator
 from .merge import Merge
 from .snapshot import Snapshot
 from .values import FOR_EACH_PASS, MUTABLE, Limit, measure
-from .walk import Owners, Slot, is_stage, parts_of
+from .walk import Owners, Slot, is_stage, library_of, parts_of
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ _SETTINGS = frozenset({"PreTrainedTokenizerBase", "ProcessorMixin"})  # They cha
 
 def _is_left_to_others(value: Any, skip: Any, skip_types: tuple[type, ...]) -> bool:
     kind = type(value)
-    if value is skip or kind.__module__.startswith("datasets."):
+    if value is skip or library_of(kind):
         return True
     if isinstance(value, torch.nn.Module):  # One with weights is a model, and any other is a transform.
         return any(True for _ in value.parameters())

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import seeds, values
+from . import values
+from .generators import is_drawn
 from .handles import is_handle
 from .snapshot import Snapshot
 from .values import Limit, Measure, measure
@@ -67,7 +68,7 @@ class Baseline:
             entries = tuple(value) if keeps_order else ()
             is_flat = bool(entries) and set(map(type, entries)) <= SCALARS
             is_blank = value is None or (isinstance(value, values.COLLECTIONS) and not value)
-            self._starts[slot] = _Start(measured, copy, entries, is_flat, is_blank, seeds.is_drawn(value))
+            self._starts[slot] = _Start(measured, copy, entries, is_flat, is_blank, is_drawn(value))
 
     def _measure(self, slot: Slot, value: Any) -> Measure:
         start = self._starts.get(slot)

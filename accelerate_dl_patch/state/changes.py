@@ -13,8 +13,7 @@ import numpy as np
 
 from .authors import Authors
 from .baseline import Baseline, Change
-from .generator_kinds import is_generator
-from .generators import EPOCH, GeneratorStates, Seeds
+from .generators import EPOCH, GeneratorStates, Seeds, is_generator
 from .handles import is_handle
 from .snapshot import Snapshot
 from .values import Limit, measure

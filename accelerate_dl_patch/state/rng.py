@@ -7,24 +7,33 @@ generators' state before each read that draws, and `Rerun` does the repeated rea
 
 import ctypes
 import random
+import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from . import watch
-
 T = TypeVar("T")
 
 # Python's, NumPy's, torch's and the accelerator's state, as plain comparable values. None leaves that generator alone.
 RngState = tuple[Any, ...]
 LogEntry = tuple[int, RngState]  # a read's number, and the state before it
+Memory = tuple[memoryview, ...]  # all of a generator that a draw may change; empty if that is not known
+
+_TWISTER_BYTES = 625 * 4  # 624 words and a cursor
+_random: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_numpy_random: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+GLOBAL_GENERATORS = (torch.default_generator, _random, _numpy_random)
+
+
+# torch's generators
 
 
 def _bytes_of(state: torch.Tensor) -> bytes:
@@ -79,14 +88,93 @@ def worker_seeder(state: bytes) -> torch.Generator:
     return torch.Generator(device=device).manual_seed(draw_seed(generator))  # The saved run had another default.
 
 
-def _numpy_state() -> Any:
-    return _with_bytes(np.random.get_state(legacy=False))
+# Noticing a draw
 
 
-def _with_bytes(state: Any) -> Any:
-    """Arrays cannot be compared with `==`, and each bit generator has them in other places."""
+class _CachedState:
+    """The state of Python's or NumPy's global generator, which is fetched only after a draw.
+
+    A fetch takes as long as a small batch, and would be needed twice per batch. So the generator's memory is compared
+    with a copy, and never interpreted. Where a trial shows that this misses a draw, the state is fetched each time.
+    """
+
+    def __init__(self, fetch: Callable[[], Any], locate: Callable[[], Memory]) -> None:
+        self._fetch = fetch
+        self._locate = locate
+        self._memory: Memory = ()
+        self._copies: tuple[bytearray, ...] = ()  # Unlike bytes, they are compared with a view by memcmp.
+        self._state: Any = None
+
+    def get(self) -> Any:
+        if not self._memory or self._copies != self._memory:
+            self.note(self._fetch())
+        return self._state
+
+    def note(self, state: Any) -> None:
+        """The generator is now at `state`."""
+        self._state = state
+        self._memory = self._locate()
+        self._copies = tuple(map(bytearray, self._memory))
+
+
+def _view(address: int, size: int, owner: object) -> memoryview:
+    memory = (ctypes.c_char * size).from_address(address)
+    vars(memory)["owner"] = owner  # which has to outlive the view
+    return memoryview(memory)
+
+
+def _shows_draws(view: memoryview, draw: Callable[[], object]) -> bool:
+    """It draws twice, because every second normal variate is a cached one and leaves the twister alone."""
+    copies = [view.tobytes()]
+    for _ in range(2):
+        draw()
+        copies.append(view.tobytes())
+    return all(before != after for before, after in pairwise(copies))
+
+
+def _fields(generator: Any, kind: type, draw: str) -> Memory:
+    """The C fields of a Python object."""
+    if sys.implementation.name != "cpython":
+        return ()
+    header = object.__basicsize__
+
+    def view_of(instance: Any) -> memoryview:
+        return _view(id(instance) + header, kind.__basicsize__ - header, instance)
+
+    trial = kind(0)
+    return (view_of(generator),) if _shows_draws(view_of(trial), getattr(trial, draw)) else ()
+
+
+@cache
+def python_memory() -> Memory:
+    return _fields(_random, random.Random.__mro__[1], "random")
+
+
+def numpy_memory() -> Memory:
+    return _numpy_memory_with(np.random.get_bit_generator())  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=1)
+def _numpy_memory_with(bits: Any) -> Memory:
+    """The fields point to the bit generator, so they also show if that is replaced."""
+    fields = _fields(_numpy_random, np.random.RandomState, "randn")
+    known = fields and type(bits) is np.random.MT19937
+    return (*fields, _view(bits.ctypes.state_address, _TWISTER_BYTES, bits)) if known else ()
+
+
+def both_memories() -> Memory:
+    if python_memory() and numpy_memory():
+        return python_memory() + numpy_memory()
+    return ()
+
+
+# Capturing and restoring
+
+
+def comparable(state: Any) -> Any:
+    """A generator's state with bytes in place of its arrays, which cannot be compared with `==`."""
     if isinstance(state, dict):
-        return {key: _with_bytes(part) for key, part in state.items()}
+        return {key: comparable(part) for key, part in state.items()}
     return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
@@ -124,10 +212,9 @@ def _accelerator_in_use() -> Any:
     return module if get_worker_info() is None and module.is_available() else None
 
 
-_random: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_python = watch.Watched(lambda: array("I", random.getstate()[1]).tobytes(), watch.python_memory)
-_numpy = watch.Watched(_numpy_state, watch.numpy_memory)
-_both = watch.Watched(lambda: (_python.get(), _numpy.get()), watch.both_memories)
+_python = _CachedState(lambda: array("I", random.getstate()[1]).tobytes(), python_memory)
+_numpy = _CachedState(lambda: comparable(np.random.get_state(legacy=False)), numpy_memory)
+_both = _CachedState(lambda: (_python.get(), _numpy.get()), both_memories)
 
 
 def capture() -> RngState:
@@ -166,6 +253,9 @@ def seeded(seed: int) -> RngState:
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         return (*capture()[:3], None)
+
+
+# Repeating a read
 
 
 class Rerun:

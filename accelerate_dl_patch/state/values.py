@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .generator_kinds import is_generator
+from .generators import is_generator
 from .walk import SCALARS, attributes_of, set_attribute
 
 MOST_BYTES = 4_000_000  # A checkpoint holds attributes twice: as of the epoch's start, and as of the save.

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelerate_dl_patch.state import rng, watch
+from accelerate_dl_patch.state import rng
 from tests.support.harness import Script, alone, check_every_cut
 from tests.support.loaders import ALL
 
@@ -59,7 +59,7 @@ def test_a_capture_is_the_true_state(steps):
 
 
 def test_the_shortcuts_are_in_use():
-    assert [len(locate()) for locate in (watch.python_memory, watch.numpy_memory, watch.both_memories)] == [1, 2, 3]
+    assert [len(locate()) for locate in (rng.python_memory, rng.numpy_memory, rng.both_memories)] == [1, 2, 3]
 
 
 BIT_GENERATORS = ["PCG64", "PCG64DXSM", "Philox", "SFC64"]

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
-from accelerate_dl_patch.state import seeds
+from accelerate_dl_patch.state import generators
 from tests.support.harness import (
     Script,
     alone,
@@ -120,7 +120,7 @@ def test_the_generator_that_accelerate_gives_a_sampler_goes_on(tmp_path):
 def test_a_seedable_sampler_goes_on_unless_the_script_has_seeded_anew(tmp_path):
     def as_a_new_process():
         np.random.set_bit_generator(np.random.MT19937())
-        seeds._TORCH_SEED_AT_IMPORT = torch.seed()
+        generators._TORCH_SEED_AT_IMPORT = torch.seed()
 
     options = {"use_seedable_sampler": True}
     wanted = alone(shuffle_twice, tmp_path, False, as_a_new_process, options)
@@ -135,7 +135,7 @@ def test_a_seedable_sampler_goes_on_unless_the_script_has_seeded_anew(tmp_path):
 def test_an_unseeded_seedable_sampler_goes_on_on_every_rank(tmp_path):
     def as_a_new_process():
         np.random.set_bit_generator(np.random.MT19937())
-        seeds._TORCH_SEED_AT_IMPORT = torch.seed()
+        generators._TORCH_SEED_AT_IMPORT = torch.seed()
 
     options = {"use_seedable_sampler": True}
     wanted = on_ranks(2, shuffle_twice, tmp_path, False, as_a_new_process, options)

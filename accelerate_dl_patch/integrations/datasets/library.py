@@ -5,7 +5,10 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from ...preparing.evidence import Survey
 from ...preparing.library import Certainty, DatasetLibrary, OfRankZero, SplitSign
 from ...sources.indexed.dealer import Samplers
+from ...state.walk import SealedLibrary
 from . import streams, tables
+
+SEALED = SealedLibrary("datasets", data_module="datasets.arrow_dataset")
 
 
 class DatasetsLibrary(DatasetLibrary):

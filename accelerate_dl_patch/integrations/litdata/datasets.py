@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ...preparing.library import Certainty, DatasetLibrary, SplitSign
-from ...sources.adapted.adapter import derives_from, parts_from
+from ...state.walk import derives_from, parts_from
 
 DATASET = ("litdata.streaming", "StreamingDataset")
 

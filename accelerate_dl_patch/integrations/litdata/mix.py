@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ...sources.adapted.adapter import derives_from
 from ...sources.iterators import started
+from ...state.walk import derives_from
 
 
 def cycles_on(dataset: Any) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from ...sources.adapted.adapter import derives_from
+from ...state.walk import derives_from
 from . import mix
 from .base import LitDataBase, Phase
 from .datasets import dataset_state_after, is_single, parts_in, sparing_loaded_states

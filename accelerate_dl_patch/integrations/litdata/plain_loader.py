@@ -6,7 +6,7 @@ this adapter does. Its state is the dataset's own in mid-epoch, and `{"epochs"}`
 
 from typing import Any
 
-from ...sources.adapted.adapter import derives_from
+from ...state.walk import derives_from
 from .base import LitDataBase
 from .datasets import dataset_state_after, is_single, parts_in
 

@@ -18,9 +18,9 @@ from ...checkpoint.remainder import Remainder
 from ...checkpoint.stored import as_plain, as_record
 from ...errors import CheckpointError
 from ...preparing.library import Certainty, DatasetLibrary, SplitSign
-from ...sources.adapted.adapter import derives_from, parts_from
 from ...sources.adapted.resizable import RemainderLater, ResizableAdapter
 from ...state.declared import declares_state
+from ...state.walk import derives_from, parts_from
 from . import resizing
 from .loading import LoaderPass, PipelineWorkers
 from .plan import PipelinePlan, plan_for, torch_loader_of

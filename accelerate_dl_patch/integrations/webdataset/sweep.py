@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from ...messages import warn_once
-from ...state import rng, watch
+from ...state import rng
 from .plan import PipelinePlan, arguments_of, given_generator, is_shuffle, name_of
 from .shards import buffer_sizes, next_seed, own_shards
 from .state import (
@@ -47,7 +47,7 @@ def through(stages: list[Any], items: Iterator[Any], resumed: bool) -> Iterator[
 
 def _global_generators() -> Any:
     """A value that changes with every draw. It is needed twice a sample, and copying memory beats `rng.capture`."""
-    memory = watch.both_memories()
+    memory = rng.both_memories()
     if not memory or torch.cuda.is_initialized():
         return rng.capture()
     return b"".join(memory), rng.generator_bytes(torch.default_generator)

@@ -8,8 +8,6 @@ that the functions can reach is noted once, and compared whenever a state is due
 import gc
 import logging
 import operator
-import pickle
-import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -19,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...sources.adapted.adapter import derives_from
 from ...state import rng
-from ...state.generator_kinds import GLOBAL_GENERATORS
+from ...state.generators import is_generator, kind_of
+from ...state.walk import Part, codes_in, derives_from, walk
 
 _MOST_OBJECTS = 5000  # Beyond these, we give up and assume that there is state.
 _MOST_CHILDREN = 1000  # A longer collection is a table of data. It is compared, but its items are not looked into.
@@ -47,7 +45,7 @@ class UserCode:
         self._changed = False
         self._checks: list[Callable[[], bool]] = []  # Each says whether one object is as it was.
         try:
-            self._watch_all(roots, ignored=[*GLOBAL_GENERATORS, *saved_elsewhere])
+            self._watch_all(roots, ignored=[*rng.GLOBAL_GENERATORS, *saved_elsewhere])
         except Exception:  # An object that cannot be looked at must not stop a run.
             self._changed = True
 
@@ -59,16 +57,17 @@ class UserCode:
         return self._changed
 
     def _watch_all(self, roots: Iterable[Any], ignored: list[Any]) -> None:
-        seen = {id(each): each for each in ignored}  # Holding the objects keeps their ids from being used again.
-        waiting = list(roots)
-        while waiting and not self._changed:
-            thing = waiting.pop()
-            if id(thing) in seen or issubclass(type(thing), _CONSTANTS + _NO_STATE):
-                continue
-            seen[id(thing)] = thing
-            waiting += self._watch(thing)
-            if len(seen) > _MOST_OBJECTS:
+        ignored_ids = set(map(id, ignored))
+
+        def children_of(part: Part) -> list[Part]:
+            things = roots if part.depth == 0 else self._watch(part.value)
+            with_state = (thing for thing in things if not issubclass(type(thing), _CONSTANTS + _NO_STATE))
+            return [Part("", thing, part.depth + 1) for thing in with_state if id(thing) not in ignored_ids]
+
+        for count, _ in enumerate(walk(None, children_of, most=_MOST_OBJECTS + 1)):
+            if self._changed or count == _MOST_OBJECTS:
                 self._changed = True
+                return
 
     def _watch(self, thing: Any) -> list[Any]:
         """Add a check for one object, and return the objects that it leads to."""
@@ -92,12 +91,9 @@ def _are_the_same(now: list[Any], before: list[Any]) -> bool:
 
 def _value_reader(thing: Any) -> Callable[[], Any] | None:
     """For an object whose content is not made of Python objects: a function that gives something to compare."""
-    if isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
-        return thing.getstate
-    if isinstance(thing, torch.Generator):
-        return partial(rng.generator_bytes, thing)
-    if isinstance(thing, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)):
-        return partial(_numpy_state, thing)
+    if is_generator(thing):
+        get_state = kind_of(thing).get
+        return lambda: rng.comparable(get_state(thing))
     if isinstance(thing, torch.Tensor):
         return lambda: thing.is_inference() or thing._version  # which counts the changes in place
     if isinstance(thing, np.ndarray) and thing.nbytes <= _MOST_ARRAY_BYTES:
@@ -107,10 +103,6 @@ def _value_reader(thing: Any) -> Callable[[], Any] | None:
     if isinstance(thing, (dict, list, tuple, set, frozenset)) and len(thing) > _MOST_COMPARED:
         return thing.__len__
     return None
-
-
-def _numpy_state(generator: Any) -> bytes:
-    return pickle.dumps(generator)
 
 
 def _parts_reader(thing: Any) -> Callable[[], list[Any]]:
@@ -144,27 +136,17 @@ def _function_reader(function: types.FunctionType) -> Callable[[], list[Any]]:
     own = [function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)]
     if _is_trusted(function):
         return own.copy
-    names = sorted(_names_in(function.__code__))
+    names = sorted({name for code in codes_in(function.__code__) for name in code.co_names})
     namespaces = _namespaces(function.__globals__, names)
     return lambda: own + [namespace[name] for namespace in namespaces for name in names if name in namespace]
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    """The globals and attributes that a function mentions, also in its comprehensions and inner functions."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            names |= _names_in(constant)
-    return names
-
-
 def _namespaces(function_globals: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
     """A function's globals, and those of the modules that it reaches by `names`, as in `utils.generator`."""
-    found = [function_globals]
-    for namespace in found:
-        for module in map(namespace.get, names):
-            if not isinstance(module, types.ModuleType) or module.__name__.partition(".")[0] in _TRUSTED:
-                continue
-            if not any(vars(module) is known for known in found):
-                found.append(vars(module))
-    return found
+
+    def inner(part: Part) -> Iterator[Part]:
+        for module in map(part.value.get, names):
+            if isinstance(module, types.ModuleType) and module.__name__.partition(".")[0] not in _TRUSTED:
+                yield Part("", vars(module))
+
+    return [part.value for part in walk(function_globals, inner)]

@@ -1,4 +1,4 @@
-"""The protocol for loaders of other libraries, and helpers to recognise their classes.
+"""The protocol for loaders of other libraries.
 
 `LoaderAdapter` is public. Every member but `matches` has a default, so that an adapter says only what is special about
 its library, and goes on working when the protocol gains a member.
@@ -7,10 +7,9 @@ its library, and goes on working when the protocol gains a member.
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ...state.declared import declares_state
-from ...state.walk import attributes_of, parts_of
 
 
 class LoaderAdapter:
@@ -113,23 +112,3 @@ def register_adapter(adapter: type[LoaderAdapter]) -> type[LoaderAdapter]:
 
 def adapter_for(loader: Any) -> type[LoaderAdapter] | None:
     return next((adapter for adapter in ADAPTERS if adapter.matches(loader)), None)
-
-
-def parts_from(whole: Any, module: str, name: str) -> list[Any]:
-    """The objects of a library's class that a loader or a stream is made of."""
-    parts = list(parts_of(whole).values())
-    attributes = [value for part in parts for value in attributes_of(part).values()]
-    for value in attributes:
-        if isinstance(value, (list, tuple)) and value and isinstance(value[0], IterableDataset):
-            parts += value  # `parts_of` takes a long list for data.
-    found = {id(part): part for part in parts if derives_from(part, module, name)}
-    return list(found.values())
-
-
-def derives_from(thing: Any, module: str, name: str | None = None) -> bool:
-    """Recognise a library's class without importing the library."""
-    for kind in type(thing).__mro__:
-        is_in_module = f"{kind.__module__}.".startswith(f"{module}.")
-        if is_in_module and name in (None, kind.__name__):
-            return True
-    return False
