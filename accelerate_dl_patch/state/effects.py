@@ -34,9 +34,6 @@ class Effects:
     seeds: Seeds = field(default_factory=dict)
     collator: Attributes | None = None  # None if nothing in it has changed
     lost: tuple[str, ...] = ()  # what a dataset had built along with a generator, which is therefore not saved
-    # In place of `collator`, in the checkpoints of earlier releases:
-    counters: dict[Slot, Any] = field(default_factory=dict)
-    starts: dict[Slot, int] = field(default_factory=dict)
 
 
 def _filled(owners: Owners) -> set[Slot]:
@@ -105,7 +102,7 @@ class SideEffects:
         """`at_load`, the script has yet to bring what it sets itself up to date."""
         if saved.generators is None:
             return
-        collator = saved.collator or Attributes(saved.counters, starts=saved.starts)
+        collator = saved.collator or Attributes()
         if collator.slots or self._collator.have_changed:
             self._collator.restore(collator, for_its_epoch=not at_load)
             self._given_up = None

@@ -7,9 +7,10 @@ and that the attribute has never held a number of which this is not true.
 import os
 import types
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
-from .walk import Slot
+OpenFiles = dict[int, tuple[int, int] | None]  # the device and inode behind each descriptor
 
 _MOST_IN_A_COLLECTION = 4096
 
@@ -28,7 +29,7 @@ def _file_at(descriptor: int) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _open_files() -> dict[int, tuple[int, int] | None]:
+def open_files() -> OpenFiles:
     descriptors = list(range(256))  # for a system that does not list them
     with suppress(OSError):
         descriptors = list(map(int, os.listdir("/dev/fd")))
@@ -43,33 +44,22 @@ def _numbers_in(value: Any) -> list[int]:
     return [entry for entry in list(entries) if type(entry) is int and entry > 0]
 
 
-class Descriptors:
-    """The attributes that hold one, or a collection of them."""
+class Numbers(Enum):
+    """What the integers in an attribute are."""
 
-    def __init__(self) -> None:
-        self.slots: set[Slot] = set()
-        self._other_numbers: set[Slot] = set()
-        self._before = _open_files()
+    NONE = auto()
+    DESCRIPTORS = auto()
+    OTHER = auto()  # for good
 
-    def begin_reading(self) -> None:
-        self._before = _open_files()
-
-    def note_restored(self, slot: Slot, value: Any) -> None:
-        """A checkpoint holds no descriptor."""
-        self.slots.discard(slot)
-        if _numbers_in(value):
-            self._other_numbers.add(slot)
-
-    def note(self, slot: Slot, value: Any) -> None:
-        """Reading has given an attribute this value."""
-        if slot in self._other_numbers:
-            return
+    def after(self, value: Any, open_before: OpenFiles | None) -> "Numbers":
+        """Once the attribute has got `value`. `open_before` is None if no file can have been opened for it."""
+        if self is Numbers.OTHER:
+            return self
         numbers = _numbers_in(value)
-        before = {} if slot in self.slots else self._before  # Some of them may be from an earlier pass.
         if not numbers:
-            self.slots.discard(slot)
-        elif all(_file_at(number) not in (None, before.get(number)) for number in numbers):
-            self.slots.add(slot)
-        else:
-            self.slots.discard(slot)
-            self._other_numbers.add(slot)
+            return Numbers.NONE
+        if open_before is None:
+            return Numbers.OTHER
+        old = {} if self is Numbers.DESCRIPTORS else open_before  # Some of them may be from an earlier pass.
+        are_new_files = all(_file_at(number) not in (None, old.get(number)) for number in numbers)
+        return Numbers.DESCRIPTORS if are_new_files else Numbers.OTHER
