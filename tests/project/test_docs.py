@@ -1,43 +1,75 @@
 """The docs say what the code does."""
 
+import ast
 import json
 import os
 import re
 import shutil
+from itertools import islice
 
 import pytest
+from torch.utils.data import DataLoader
 
+import accelerate_dl_patch
 from tests.support.docs import run_samples, samples_in
-from tests.support.harness import alone, messages
+from tests.support.harness import alone, make_accelerator, messages
 from tests.support.paths import PACKAGE, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-WITH_CODE = [page for page in PAGES if "```python" in page.read_text() and page.name != "libraries.md"]
+README = ROOT / "README.md"
+GUIDE = ROOT / "docs" / "guide.md"
+REFERENCE = ROOT / "docs" / "reference"
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *DOCS, *sorted((ROOT / "upstream").rglob("*.md"))]
+# The samples of libraries.md run with those libraries' tests.
+WITH_CODE = [page for page in (README, *DOCS) if samples_in(page) and page not in (GUIDE, REFERENCE / "libraries.md")]
+ONE_LINE, LOOP, TRAINER, STREAM, *OTHER_SAMPLES = samples_in(GUIDE)
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def path_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def trainers_arguments(folder):
+    """What a sample with a `Trainer` takes for granted."""
+    from tests.support.trainer import make_trainer, shuffled
+
+    theirs = make_trainer(folder, shuffled, max_steps=4, save_steps=2)
+    return {"model": theirs.model, "args": theirs.args, "stream": shuffled(), "collator": theirs.data_collator}
+
+
+def names_after(sample, folder, **names):
+    os.chdir(folder)
+    exec(sample, names)
+    return names
+
+
+def weights_of(model):
+    return [weight.tolist() for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=path_of)
 def test_the_code_samples_run(page, tmp_path):
-    from tests.support.trainer import make_trainer, shuffled, train
+    from tests.support.trainer import shuffled, train
 
     def run():
-        names = {}
-        if page.name == "README.md":
-            theirs = make_trainer(tmp_path, shuffled)
-            names = {"model": theirs.model, "args": theirs.args, "stream": shuffled(), "collator": theirs.data_collator}
+        names = trainers_arguments(tmp_path) if page == README else {}
         return len(run_samples(page, tmp_path, **names))
 
-    if page.name == "README.md":
+    if page == README:
         alone(lambda: train(tmp_path, shuffled, max_steps=2))
     assert alone(run, patched=False) > 0
 
 
-def test_the_loop_that_the_manual_starts_with_resumes_to_the_same_weights(tmp_path):
+@pytest.mark.parametrize("sample", [ONE_LINE, *OTHER_SAMPLES], ids=["apply", "verify", "warnings"])
+def test_a_sample_of_the_guide_runs_on_its_own(sample, tmp_path):
+    assert alone(lambda: "accelerate_dl_patch" in names_after(sample, tmp_path), patched=False)
+
+
+def test_the_guides_loop_resumes_to_the_same_weights(tmp_path):
     def run():
-        names = {}
-        os.chdir(tmp_path)
         with messages() as heard:
-            exec(samples_in(ROOT / "docs" / "reference" / "resuming.md")[0], names)
-        return [weight.tolist() for weight in names["model"].parameters()], names["step"], heard
+            names = names_after(LOOP, tmp_path)
+        return weights_of(names["model"]), names["step"], heard
 
     weights, steps, heard = alone(run, patched=False)
     assert (steps, heard) == (75, [])
@@ -45,6 +77,50 @@ def test_the_loop_that_the_manual_starts_with_resumes_to_the_same_weights(tmp_pa
     *resumed, (line,) = alone(run, patched=False)
     assert resumed == [weights, steps]
     assert line.startswith("Resuming at epoch 1, step 15")
+    assert line in GUIDE.read_text()
+
+
+def test_the_guides_trainer_starts_and_then_resumes_to_the_same_weights(tmp_path):
+    def run():
+        with messages() as heard:
+            names = names_after(TRAINER, tmp_path, **trainers_arguments(tmp_path))
+        return weights_of(names["model"]), heard
+
+    weights, heard = alone(run, patched=False)
+    assert heard == []
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    resumed, (line,) = alone(run, patched=False)
+    assert resumed == weights
+    assert line.startswith("Resuming at epoch 0")
+
+
+def test_the_guides_stream_resumes_without_a_replay(tmp_path):
+    def run():
+        stream = names_after(STREAM, tmp_path)["Numbers"]
+        first, second = make_accelerator().prepare(DataLoader(stream()), DataLoader(stream()))
+        second.load_state_dict([first.state_dict() for _ in islice(first, 40)][-1])
+        with messages() as heard:
+            return [batch.item() for batch in second], heard
+
+    assert alone(run) == (list(range(40, 1000)), ["Resuming at epoch 0, step 40: the loader seeks straight there."])
+
+
+def test_the_warnings_that_the_guide_quotes_exist():
+    nodes = [node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    table = GUIDE.read_text().partition("| The warning says |")[2]
+    quotes = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if not any(quote in text for text in texts)] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (REFERENCE / "cli.md").read_text()
+    assert [name for name in accelerate_dl_patch.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [path_of(page) for page in DOCS if f"]({path_of(page)}) |" not in README.read_text()] == []
 
 
 def anchors_in(page):
@@ -52,12 +128,12 @@ def anchors_in(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=path_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / file if file else page
-        assert target.exists()
-        assert not anchor or anchor in anchors_in(target)
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_in(target), f"{file}#{anchor}"
 
 
 def test_the_support_table_is_the_matrix():
@@ -66,9 +142,4 @@ def test_the_support_table_is_the_matrix():
     wanted = [
         f"| `{name}` | {' | '.join(cell.get(column, 'none') for column in columns)} |" for name, cell in cells.items()
     ]
-    assert (
-        re.findall(
-            r"^\| `[\w-]+` \| 3\..*", (ROOT / "docs" / "reference" / "compatibility.md").read_text(), re.MULTILINE
-        )
-        == wanted
-    )
+    assert re.findall(r"^\| `[\w-]+` \| 3\..*", (REFERENCE / "compatibility.md").read_text(), re.MULTILINE) == wanted
