@@ -33,7 +33,7 @@ from tests.support.harness import (
     warnings_in,
     world_size,
 )
-from tests.support.paths import FIXTURES
+from tests.support.paths import FIXTURES, ROOT
 
 pytestmark = [pytest.mark.matrix, needs_accelerate("1.12")]  # which splits a stream by file
 SIZE = 156
@@ -266,7 +266,7 @@ def test_a_job_that_torchrun_has_lost_goes_on_with_more_ranks(tmp_path):
     def launch(ranks, kill_at):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         job = ["--nproc-per-node", str(ranks), "-m", "tests.support.resized_job", str(tmp_path), str(kill_at)]
-        return subprocess.run([*torchrun, *job], cwd=FIXTURES.parents[1], capture_output=True, text=True, timeout=110)
+        return subprocess.run([*torchrun, *job], cwd=ROOT, capture_output=True, text=True, timeout=110)
 
     assert "SIGKILL" in launch(2, kill_at=13).stderr
     resumed = launch(3, kill_at=0)

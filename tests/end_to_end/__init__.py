@@ -1,0 +1,1 @@
+"""Properties of whole scripts, which no single folder of the package answers for."""

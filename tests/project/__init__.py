@@ -1,0 +1,1 @@
+"""Checks of the repository itself: its layout, its docs and its records."""
