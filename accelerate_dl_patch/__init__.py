@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CheckpointError, PatchError, PatchWarning, RankError
 
 if TYPE_CHECKING:
-    from .cli.verify import verify
+    from .cli.verify.loader import verify
     from .loaders.shard import StatefulDataLoaderShard
     from .patching.registry import apply, revert, status
     from .preparing.sharding import already_sharded, shard
@@ -45,7 +45,7 @@ _LAZY = {
     "revert": ".patching.registry",
     "shard": ".preparing.sharding",
     "status": ".patching.registry",
-    "verify": ".cli.verify",
+    "verify": ".cli.verify.loader",
 }
 
 

@@ -7,27 +7,26 @@ A command raises `ValueError` for wrong usage, and otherwise returns a report th
 import argparse
 import dataclasses
 import json
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .arguments import make_parser, with_resume_args_joined
-from .run import Program, find_executable, run
+from .run import Program, run
+
+_EXIT_STATUS = {True: 0, False: 1, None: 2}  # by whether a check has passed; None if it could not tell
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser()
-    if arguments is None:
-        arguments = sys.argv[1:]
-    options = parser.parse_args(with_resume_args_joined(arguments))
+    options = parser.parse_args(with_resume_args_joined(sys.argv[1:] if arguments is None else arguments))
+    if options.command == "verify" or getattr(options, "module", False):
+        sys.path.insert(0, "")  # A console script, unlike `python -m`, does not import from the current folder.
     try:
-        if options.command == "verify":
-            return _verify(options)
-        if options.command == "verify-script":
-            return _verify_script(options)
-        if options.command == "inspect":
-            return _inspect(options)
+        if options.command != "run":
+            report, has_passed = _check(options)
+            print(json.dumps(dataclasses.asdict(report), indent=2) if options.json else report)
+            return _EXIT_STATUS[has_passed]
         program = _program(options)
     except ValueError as error:
         parser.error(str(error))
@@ -35,72 +34,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _verify(options: argparse.Namespace) -> int:
-    from .verify import verify
+def _check(options: argparse.Namespace) -> tuple[Any, bool | None]:
+    """The command's report, and whether the check has passed."""
+    if options.command == "inspect":
+        from .inspect import inspect
 
-    _look_in_current_folder()
-    report = verify(
-        options.target,
-        ranks=options.ranks,
-        resume_ranks=options.resume_ranks,
-        steps=options.steps,
-        stock=options.stock,
-        timeout=options.timeout,
-    )
-    _show(report, options)
-    return 0 if report.exact else 1
+        inspection = inspect(options.checkpoint)
+        return inspection, inspection.whole
+    shared = {"ranks": options.ranks, "steps": options.steps, "timeout": options.timeout}
+    if options.command == "verify":
+        from .verify.loader import verify
 
-
-def _verify_script(options: argparse.Namespace) -> int:
+        verification = verify(options.target, resume_ranks=options.resume_ranks, stock=options.stock, **shared)
+        return verification, verification.exact
     program = _program(options)
-    if program.executable is not None:
-        name = program.command[0]
-        if not os.path.isfile(name):
-            raise ValueError(f"{name} is a command. Give verify-script the Python script, and use --ranks.")
-        program = dataclasses.replace(program, executable=None)  # The script is watched from inside its process.
-    from .verify_script.runs import verify_script
+    from .verify.script import verify_script
 
-    verdict = verify_script(
-        program, options.resume_args, ranks=options.ranks, steps=options.steps, timeout=options.timeout
-    )
-    _show(verdict, options)
-    return verdict.exit_status
-
-
-def _inspect(options: argparse.Namespace) -> int:
-    from .inspect import inspect
-
-    report = inspect(options.checkpoint)
-    _show(report, options)
-    return 0 if report.whole else 1
+    verdict = verify_script(program, options.resume_args, **shared)
+    return verdict, verdict.matches
 
 
 def _program(options: argparse.Namespace) -> Program:
-    if options.module:
-        _look_in_current_folder()
     words = options.program
     if words[:1] == ["--"]:  # argparse leaves it in.
         words = words[1:]
-    may_be_command = bool(words) and not options.module
-    program = Program(
-        command=tuple(words),
-        is_module=options.module,
-        stateful=options.stateful,
-        trust_checkpoint=options.trust_checkpoint,
-        on_mismatch=options.on_mismatch,
-        executable=find_executable(words[0]) if may_be_command else None,
-    )
-    program.check()
-    return program
-
-
-def _look_in_current_folder() -> None:
-    """A console script, unlike `python -m`, does not import from there."""
-    sys.path.insert(0, "")
-
-
-def _show(report: Any, options: argparse.Namespace) -> None:
-    if options.json:
-        print(json.dumps(dataclasses.asdict(report), indent=2))
-    else:
-        print(report)
+    given = {
+        name: value for name in ("stateful", "trust_checkpoint", "on_mismatch") if (value := getattr(options, name))
+    }
+    return Program(words, options.module, given)

@@ -6,23 +6,43 @@ It imports neither torch nor Accelerate, so that `--help` and a mistyped flag ar
 import argparse
 from collections.abc import Sequence
 
-_TIMEOUT_HELP = "seconds for each of the two runs (default: 600)"
-
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("accelerate-dl-patch", description="Exact data loader resume for Accelerate.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, about, add_arguments in (
-        ("verify", "check that your DataLoader resumes exactly (exit 0 if so, 1 if not)", _for_verify),
-        (
-            "verify-script",
-            "check that a whole script resumes on the right batches (exit 0 if so, 1 if not, 2 if it cannot tell)",
-            _for_verify_script,
-        ),
-        ("inspect", "show the positions in a checkpoint (exit 0 if its files are whole, 1 if not)", _for_inspect),
-        ("run", "run a script, module or command unchanged, with the patch in all its processes", _add_program),
-    ):
-        add_arguments(commands.add_parser(name, help=about, description=about))
+
+    def add_command(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about)
+
+    verify = add_command("verify", "check that your DataLoader resumes exactly (exit 0 if so, 1 if not)")
+    verify.add_argument("target", metavar="MODULE:FUNCTION", help="takes no argument and returns the DataLoader")
+    verify.add_argument("--ranks", type=int, default=1, help="local CPU ranks (default: 1)")
+    verify.add_argument("--resume-ranks", type=int, help="resume on this number of ranks (default: the same)")
+    verify.add_argument("--steps", type=int, default=48, help="steps to compare (default: 48)")
+    verify.add_argument("--stock", action="store_true", help="do the same without the patch")
+
+    about = "check that a whole script resumes on the right batches (exit 0 if so, 1 if not, 2 if it cannot tell)"
+    script = add_command("verify-script", about)
+    about = "the arguments that make the script resume; {checkpoint} stands for its first checkpoint's folder"
+    script.add_argument("--resume-args", required=True, metavar='"ARGS"', help=about)
+    script.add_argument("--ranks", type=int, default=1, help="local ranks; several run on the CPU (default: 1)")
+    script.add_argument("--steps", type=int, default=20, help="the most steps to compare (default: 20)")
+
+    inspect = add_command("inspect", "show the positions in a checkpoint (exit 0 if its files are whole, 1 if not)")
+    inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder from save_state or Trainer")
+
+    run = add_command("run", "run a script, module or command unchanged, with the patch in all its processes")
+
+    for command in (verify, script):
+        command.add_argument("--timeout", type=float, default=600, help="seconds for each of two runs (default: 600)")
+    for command in (verify, script, inspect):
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    for command in (script, run):
+        command.add_argument("--stateful", action="store_true", help="as apply(stateful=True)")
+        command.add_argument("--trust-checkpoint", action="store_true", help="as apply(trust_checkpoint=True)")
+        command.add_argument("--on-mismatch", choices=("raise", "restart"), help="as apply(on_mismatch=...)")
+        command.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module, as for python -m")
+        command.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]")
     return parser
 
 
@@ -37,44 +57,3 @@ def with_resume_args_joined(arguments: Sequence[str]) -> list[str]:
                 words[place : place + 2] = [f"{word}={words[place + 1]}"]
             break  # A later one belongs to the script.
     return words
-
-
-def _for_verify(command: argparse.ArgumentParser) -> None:
-    command.add_argument("target", metavar="MODULE:FUNCTION", help="takes no argument and returns the DataLoader")
-    command.add_argument("--ranks", type=int, default=1, help="local CPU ranks (default: 1)")
-    command.add_argument("--resume-ranks", type=int, help="resume on this number of ranks (default: the same)")
-    command.add_argument("--steps", type=int, default=48, help="steps to compare (default: 48)")
-    command.add_argument("--timeout", type=float, default=600, help=_TIMEOUT_HELP)
-    command.add_argument("--stock", action="store_true", help="do the same without the patch")
-    _add_json(command)
-
-
-def _for_verify_script(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--resume-args",
-        required=True,
-        metavar='"ARGS"',
-        help="the arguments that make the script resume; {checkpoint} stands for its first checkpoint's folder",
-    )
-    command.add_argument("--ranks", type=int, default=1, help="local ranks; several run on the CPU (default: 1)")
-    command.add_argument("--steps", type=int, default=20, help="the most steps to compare (default: 20)")
-    command.add_argument("--timeout", type=float, default=600, help=_TIMEOUT_HELP)
-    _add_json(command)
-    _add_program(command)
-
-
-def _for_inspect(command: argparse.ArgumentParser) -> None:
-    command.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder from save_state or Trainer")
-    _add_json(command)
-
-
-def _add_json(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def _add_program(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--stateful", action="store_true", help="as apply(stateful=True)")
-    command.add_argument("--trust-checkpoint", action="store_true", help="as apply(trust_checkpoint=True)")
-    command.add_argument("--on-mismatch", choices=("raise", "restart"), help="as apply(on_mismatch=...)")
-    command.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module, as for python -m")
-    command.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]")

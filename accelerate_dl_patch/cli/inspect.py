@@ -4,7 +4,7 @@ The judgement is that of the code that loads a checkpoint, so that the two canno
 machine's disk alone. With a disk per node, the other nodes' ranks show up as having no files.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..saving.survey import TRAINER_STATE, lacks_trainer_state
 
 
 @dataclass(frozen=True)
-class Entry:
+class PositionSummary:
     """One position file."""
 
     loader: int
@@ -51,15 +51,15 @@ class Entry:
         return text
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inspection:
-    whole: bool = False
-    positions: list[Entry] = field(default_factory=list)
-    ranks_without_files: list[int] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    whole: bool
+    positions: list[PositionSummary]
+    ranks_without_files: list[int]
+    problems: list[str]
 
     def __str__(self) -> str:
-        lines = [str(entry) for entry in self.positions]
+        lines = [str(position) for position in self.positions]
         if self.whole and self.ranks_without_files:
             lines.append(
                 f"Ranks {self.ranks_without_files} have no files here. That is usual if only the main process saves, "
@@ -74,23 +74,20 @@ def inspect(checkpoint: str) -> Inspection:
     folder = Path(checkpoint)
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder. Pass one that save_state or Trainer wrote.")
-    result = Inspection()
     view = view_of(folder)
+    positions = []
+    problems = []
     for key in sorted(view.headers):
         try:
-            result.positions.append(_read_entry(folder, key, view))
+            positions.append(_summarize(folder, key, view))
         except CheckpointError as error:
-            result.problems.append(str(error))
-    if not result.problems:
-        result.problems = _problems_of_the_whole(folder, view)
-    result.whole = not result.problems
-    if result.positions:
-        present = {key.rank for key in view.headers}
-        result.ranks_without_files = [rank for rank in range(result.positions[0].processes) if rank not in present]
-    return result
+            problems.append(str(error))
+    problems = problems or _problems_of_the_whole(folder, view)
+    ranks = set(range(positions[0].processes if positions else 0))
+    return Inspection(not problems, positions, sorted(ranks - {key.rank for key in view.headers}), problems)
 
 
-def _read_entry(folder: Path, key: files.Key, view: View) -> Entry:
+def _summarize(folder: Path, key: files.Key, view: View) -> PositionSummary:
     path = folder / key.name
     file = files.read(path)
     header = view.headers[key]
@@ -99,7 +96,7 @@ def _read_entry(folder: Path, key: files.Key, view: View) -> Entry:
     has_samples = files.has_samples(folder, key, file)
     if has_samples:
         files.read(folder / key.samples_name)
-    return Entry(
+    return PositionSummary(
         loader=key.loader,
         rank=key.rank,
         epoch=position.epoch,

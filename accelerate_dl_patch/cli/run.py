@@ -2,6 +2,10 @@
 
 A script or module runs in this process, under the name `__main__`, and a command takes this process over. So a launcher
 or a scheduler treats it as it would treat the program itself, and its signals and its exit status need no passing on.
+
+All that a child inherits, however it is started, is the environment. So PYTHONPATH gets the folder `startup/`, whose
+`sitecustomize` Python imports by itself, and another variable gets the options. The folder holds nothing else that
+could hide a user's module, not even an `__init__.py`.
 """
 
 import importlib.util
@@ -14,72 +18,61 @@ import sys
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..settings import OnMismatch
-from .children import patch_children
-
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_OPTIONS = "ACCELERATE_DL_PATCH_OPTIONS"
 _CANNOT_EXECUTE = 126  # the exit status that a shell gives
 
 
 @dataclass(frozen=True)
 class Program:
-    """A script, a module or a command, its arguments, and the options of `apply` to run it under."""
+    """A script, a module or a command. Making one raises `ValueError` if there is none, and runs none of its code."""
 
-    command: tuple[str, ...]
-    is_module: bool = False
-    stateful: bool = False
-    trust_checkpoint: bool = False
-    on_mismatch: OnMismatch | None = None
-    executable: str | None = None  # the file of a command; None for what this interpreter runs itself
+    command: list[str]  # its name and its arguments
+    is_module: bool
+    options: dict[str, Any]  # of `apply`; only those that were given, so that the options of an outer `run` stay
 
-    def options(self) -> dict[str, Any]:
-        """Only those that were given, so that the options of an outer `run` stay."""
-        options = {
-            "stateful": self.stateful,
-            "trust_checkpoint": self.trust_checkpoint,
-            "on_mismatch": self.on_mismatch,
-        }
-        return {name: value for name, value in options.items() if value}
-
-    def check(self) -> None:
-        """Raises `ValueError` if there is no such program. None of its code is run."""
+    def __post_init__(self) -> None:
         if not self.command:
             raise ValueError("This command needs a script, a command, or -m and a module.")
-        name = self.command[0]
         if self.is_module:
             # Finding a submodule would import its package before the patch is applied.
-            package = name.partition(".")[0]
+            package = self.name.partition(".")[0]
             if not package or importlib.util.find_spec(package) is None:
-                raise ValueError(f"There is no module {name}. Install it, or start from the folder that holds it.")
+                raise ValueError(f"There is no module {self.name}. Install it, or start from the folder that holds it.")
         elif self.executable is None:
-            if not os.path.exists(name):
-                raise ValueError(f"There is no script or command {name}. For a module, put -m before its name.")
-            if name.endswith(".sh"):
-                raise ValueError(f"{name} is not executable. Put its shell before it, as in `bash {name}`.")
+            if not os.path.exists(self.name):
+                raise ValueError(f"There is no script or command {self.name}. For a module, put -m before its name.")
+            if self.name.endswith(".sh"):
+                raise ValueError(f"{self.name} is not executable. Put its shell before it, as in `bash {self.name}`.")
 
+    @property
+    def name(self) -> str:
+        return self.command[0]
 
-def find_executable(name: str) -> str | None:
-    """The file to execute, if `name` is a command. A file in the current folder comes before one on the PATH."""
-    if not os.path.isfile(name):
-        return shutil.which(name)
-    if name.endswith(".py"):
-        return None
-    return shutil.which(os.path.join(os.curdir, name))
+    @property
+    def executable(self) -> str | None:
+        """The file to execute, if this is a command. A file in the current folder comes before one on the PATH."""
+        if self.is_module:
+            return None
+        if not os.path.isfile(self.name):
+            return shutil.which(self.name)
+        return None if self.name.endswith(".py") else shutil.which(os.path.join(os.curdir, self.name))
 
 
 def run(program: Program) -> None:
-    patch_children(program.options())
-    if program.executable is None:
-        _run_here(program)
-    else:
-        _become(program.executable, program.command)
+    if executable := program.executable:
+        _patch_children(program.options)
+        become(executable, program.command)
+    run_here(program)
 
 
-def _run_here(program: Program) -> None:
+def run_here(program: Program) -> None:
+    _patch_children(program.options)
     from ..patching.registry import apply  # It imports torch, which a command should not have to wait for.
 
-    name = program.command[0]
+    name = program.name
     sys.argv = list(program.command)
-    apply(**program.options())
+    apply(**program.options)
     if not program.is_module:
         sys.path.insert(0, os.path.dirname(os.path.realpath(name)))  # as `python script.py` does
         runpy.run_path(name, run_name="__main__")
@@ -91,7 +84,7 @@ def _run_here(program: Program) -> None:
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
-def _become(executable: str, command: tuple[str, ...]) -> NoReturn:
+def become(executable: str, command: list[str]) -> NoReturn:
     try:
         if os.name == "nt":  # Windows cannot replace a process.
             raise SystemExit(subprocess.call([executable, *command[1:]]))
@@ -102,3 +95,17 @@ def _become(executable: str, command: tuple[str, ...]) -> NoReturn:
     except OSError as error:
         print(f"Cannot execute {executable}: {error.strerror}. A script needs a valid #! line.", file=sys.stderr)
         raise SystemExit(_CANNOT_EXECUTE) from error
+
+
+def _patch_children(options: dict[str, Any]) -> None:
+    """From now on, a child that imports Accelerate calls `apply(**options)`."""
+    others = [folder for folder in _split("PYTHONPATH", os.pathsep) if folder != _STARTUP]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *others])
+    # The words have no quotes or spaces, because launchers pass variables to other machines through a shell.
+    words = [name if value is True else f"{name}={value}" for name, value in options.items()]
+    os.environ[_OPTIONS] = ",".join(_split(_OPTIONS, ",") + words)  # after those of an outer `run`
+
+
+def _split(variable: str, separator: str) -> list[str]:
+    value = os.environ.get(variable)
+    return value.split(separator) if value else []

@@ -3,7 +3,6 @@
 A new interpreter takes seconds to import torch, so most tests fork their ranks. One starts real ones.
 """
 
-import gc
 import json
 import os
 import subprocess
@@ -14,7 +13,7 @@ import psutil
 import pytest
 
 from accelerate_dl_patch.cli import main
-from accelerate_dl_patch.cli.verify_script import launch, watch
+from accelerate_dl_patch.cli.verify import script
 from tests.support.harness import FORK
 from tests.support.paths import ROOT
 
@@ -100,26 +99,9 @@ transformers.Trainer(Model(1, 1), args, train_dataset=rows).train(args.resume_fr
 """
 
 
-class ForkedRank(FORK.Process):
-    """Has what the command uses of a `subprocess.Popen`."""
-
-    def __init__(self, job_path, environment, output):
-        super().__init__(target=self.serve, args=(job_path, environment, output))
-        self.start()
-
-    @staticmethod
-    def serve(job_path, environment, output):
-        os.setsid()
-        gc.freeze()
-        os.environ.update(environment)
-        sys.stdout = sys.stderr = output.open("w", buffering=1)
-        watch.main(str(job_path))
-
-    def poll(self):
-        return self.exitcode
-
-    def wait(self):
-        self.join()
+def stay_in_the_fork(task, trace_path):
+    sys.stdout = sys.stderr = trace_path.with_suffix(".log").open("w", buffering=1)
+    task(trace_path)
 
 
 @pytest.fixture
@@ -132,7 +114,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def check(folder, monkeypatch, capsys):
     """Runs the command with forked ranks, and returns its exit status and its JSON report."""
-    monkeypatch.setattr(launch, "start_rank", ForkedRank)
+    monkeypatch.setattr(script, "in_new_interpreter", stay_in_the_fork)
 
     def run(*arguments, resume="--resume {checkpoint}"):
         status = main(["verify-script", "--json", "--timeout", "90", "--resume-args", resume, *arguments])
@@ -263,7 +245,7 @@ def has_ended(process):
 
 
 def test_a_command_that_is_killed_leaves_no_rank_behind(folder, monkeypatch):
-    monkeypatch.setattr(launch, "start_rank", ForkedRank)
+    monkeypatch.setattr(script, "in_new_interpreter", stay_in_the_fork)
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     (folder / "idle.py").write_text("import time\nopen('started', 'w').close()\ntime.sleep(200)\n")
     run = FORK.Process(target=main, args=(["verify-script", "--resume-args", "", "idle.py"],))

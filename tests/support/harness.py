@@ -23,7 +23,7 @@ from packaging.version import Version
 
 import accelerate_dl_patch
 from accelerate_dl_patch import PatchWarning, batches
-from accelerate_dl_patch.cli.ranks import run_on_ranks
+from accelerate_dl_patch.cli.verify.launch import run_on_ranks
 from accelerate_dl_patch.patching import registry
 
 FORK = multiprocessing.get_context("fork")
@@ -76,7 +76,7 @@ def on_ranks(world, function, *args, patched=True, timeout=90):
             apply_quickly()
         return function(*args)
 
-    return run_on_ranks(task, world, timeout, FORK)
+    return run_on_ranks(task, world, timeout, "fork")
 
 
 def alone(function, *args, **options):

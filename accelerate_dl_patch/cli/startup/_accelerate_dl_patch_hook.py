@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def install() -> None:
-    finder = _Finder()
+    finder = _WaitingFinder()
     sys.meta_path.insert(0, finder)
     finder.apply_if_ready()  # A .pth file may have imported Accelerate already.
 
@@ -25,7 +25,7 @@ def _is_needed_whole(name: str) -> bool:
     return name in ("accelerate", "transformers.trainer") or name.startswith("accelerate_dl_patch.")
 
 
-class _Finder:
+class _WaitingFinder:
     """Waits among Python's import finders, and follows the imports of the modules that `apply` needs."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class _Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _ReportingLoader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
     def apply_if_ready(self) -> None:
@@ -53,18 +53,14 @@ class _Finder:
 
 
 def _search(name: str, path: "Any", target: "Any") -> "ModuleSpec | None":
-    for finder in list(sys.meta_path):
-        if hasattr(finder, "find_spec"):
-            spec = finder.find_spec(name, path, target)
-            if spec is not None:
-                return spec
-    return None
+    specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path) if hasattr(finder, "find_spec"))
+    return next((spec for spec in specs if spec is not None), None)
 
 
-class _Loader:
+class _ReportingLoader:
     """A module's loader that tells the finder while the module's code runs."""
 
-    def __init__(self, loader: "Any", finder: _Finder) -> None:
+    def __init__(self, loader: "Any", finder: _WaitingFinder) -> None:
         self._loader = loader
         self._finder = finder
 
@@ -103,7 +99,7 @@ def _apply() -> None:
 
 
 def _options() -> "dict[str, Any]":
-    """What `cli/children.py` has written. Of two values for one option, the later one counts."""
+    """What `cli/run.py` has written. Of two values for one option, the later one counts."""
     options: dict[str, Any] = {}
     for word in os.environ.get("ACCELERATE_DL_PATCH_OPTIONS", "").split(","):
         name, _, value = word.partition("=")

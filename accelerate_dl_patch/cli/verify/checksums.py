@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import batches
+from ... import batches
 
 Checksums = dict[str, int]  # by the path of a field, such as "batch['input_ids']"
 
@@ -18,10 +18,6 @@ _DEEPEST_OBJECT = 3  # Objects may refer to each other in a circle.
 
 def checksums_of(batch: Any, path: str = "batch") -> Checksums:
     return dict(_walk(batch, path, _DEEPEST_OBJECT))
-
-
-def differing_fields(one: Checksums, other: Checksums) -> list[str]:
-    return [name for name in one | other if one.get(name) != other.get(name)]
 
 
 def _walk(node: Any, path: str, depth: int) -> Iterator[tuple[str, int]]:
