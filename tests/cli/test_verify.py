@@ -57,6 +57,7 @@ def test_verify_says_how_to_avoid_a_replay():
     report = verify(lambda: DataLoader(Stream(200), 2))
     assert (report.exact, report.method) == (True, "replayed")
     assert "state_dict()" in report.advice[0]
+    assert len(report.advice) == 1  # The patch warns in the same words.
 
 
 @pytest.mark.parametrize(

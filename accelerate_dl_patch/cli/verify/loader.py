@@ -84,7 +84,7 @@ def _run_twice(trial: Trial, ranks: int, resume_ranks: int, timeout: float) -> V
     if any(trace.replayed for trace in resumed):
         report.method = "replayed"
         report.advice.append(REPLAY_ADVICE)
-    report.advice += warnings_of(recorded + resumed)
+    report.advice += [message for message in warnings_of(recorded + resumed) if message not in report.advice]
     return report
 
 
