@@ -25,9 +25,8 @@ from .datasets import tables
 from .datasets.kind import DatasetsKind
 from .datasets.library import SEALED, DatasetsLibrary
 from .energon import EnergonAdapter
+from .litdata.adapters import LitDataAdapter, LitDatasetAdapter
 from .litdata.datasets import LitDataLibrary
-from .litdata.own_loader import LitDataAdapter
-from .litdata.plain_loader import LitDatasetAdapter
 from .mosaic import MosaicAdapter, MosaicLibrary
 from .nodes import NodesAdapter
 from .webdataset.adapter import WebDatasetAdapter, WebDatasetLibrary

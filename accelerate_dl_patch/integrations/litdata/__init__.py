@@ -3,9 +3,7 @@
 A single dataset's state is an epoch and a number of samples. We build it from the count of batches that were handed
 out, because the loader's own `state_dict` includes those that were read ahead.
 
-    own_loader.py     the adapter for `StreamingDataLoader`
-    plain_loader.py   the adapter for a LitData dataset in a `DataLoader`
-    base.py           what the two share: making a loaded state count for one pass only
-    datasets.py       the parts of a dataset, and their states
-    mix.py            datasets that mix others
+    adapters.py    one for `StreamingDataLoader`, and one for a LitData dataset in a `DataLoader`
+    datasets.py    the parts of a dataset, and their states
+    mix.py         datasets that mix others
 """
