@@ -6,17 +6,17 @@ subclasses that yield the same rows.
 
     kind.py       the `StreamKind`
     library.py    what `prepare` asks
-    streams.py    finding the streams in a dataset, and mending them
-    pipeline.py   which steps are swapped
+    streams.py    finding the streams in a dataset
+    pipeline.py   which steps are swapped, and loading a state
     tree.py       walking and copying the tree
     shuffle.py    a shuffle buffer that keeps its content in the state
-    orders.py     the orders in which that buffer is emptied
     rebatch.py    a miscount in the state of the step that cuts tables
     seeking/      a source that resumes in the middle of a file
     seeds.py      giving an unseeded stream the order of an earlier run
     files.py      reading only some of a stream's files
     tables.py     the script's calls of `shard` and `shuffle`, and the row order of a map-style dataset
 
-Only `kind.py`, `library.py`, `streams.py`, `tables.py` and `tree.py` may be imported before the script has imported
-`datasets`. It has no public interface for any of this, so its private names are used here, and nowhere else.
+`files.py`, `pipeline.py`, `rebatch.py`, `shuffle.py` and `seeking/` import `datasets`, so the others import them only
+once a stream has been found. It has no public interface for any of this, so its private names are used here, and
+nowhere else.
 """

@@ -107,27 +107,20 @@ def limit_files(stream: Any, limit: FileLimit) -> None:
 
     def gated(step: Any) -> Any:
         nonlocal next_number
-        if children := tree.children(step):
-            return tree.with_children(step, [gated(child) for child in children])
         if type(step) not in _SOURCES:
             return step
         gate = Gate(step, next_number, limit)
         next_number += step.num_shards
         return gate
 
-    stream._ex_iterable = gated(stream._ex_iterable)
+    stream._ex_iterable = tree.rebuilt(stream._ex_iterable, gated)
 
 
 def keep_shard(stream: Any, count: int, index: int) -> None:
     """What `stream.shard` gives, but in place, and through the gates' quicker way."""
-
-    def without_gates(step: Any) -> Any:
-        if type(step) is Gate:
-            return step.ex_iterable
-        return tree.with_children(step, [without_gates(child) for child in tree.children(step)])
-
     limit_files(stream, FileLimit())
-    stream._ex_iterable = without_gates(stream._ex_iterable.shard_data_sources(count, index, contiguous=True))
+    part = stream._ex_iterable.shard_data_sources(count, index, contiguous=True)
+    stream._ex_iterable = tree.rebuilt(part, lambda step: step.ex_iterable if type(step) is Gate else step)
 
 
 def file_queues(stream: Any, state: Any) -> list[FileQueue] | None:

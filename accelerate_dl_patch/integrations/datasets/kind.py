@@ -7,14 +7,13 @@ in mid-epoch on other hardware.
 import copy
 import zlib
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from ...checkpoint.layout import BY_FILE
 from ...checkpoint.states import Lane
 from ...sources.stream.kind import Description, OwnSplit, PipeSetup, StreamKind, StreamTraits
 from ...sources.stream.resizer import FileLimit, FileQueue, Resizer
-from . import streams, tree
+from . import seeds, streams, tree
 from .streams import streams_in
 
 BY_NODE = "split_dataset_by_node"
@@ -35,7 +34,7 @@ class DatasetsResizer(Resizer):
     def copy_for(self, whole: Any, lane: Lane) -> Any:
         dataset = self.copy(whole)
         if lane.order is not None:
-            streams.with_seeds(dataset, lane.order)
+            seeds.with_seeds(dataset, lane.order)
         for stream in streams_in(dataset):
             if stream._distributed or stream is dataset:
                 stream._distributed = _node_split(stream, lane) if lane.split == BY_NODE else None
@@ -63,11 +62,11 @@ class DatasetsResizer(Resizer):
         return dataset.shard(num_shards=world, index=rank) if has_enough_files else None
 
     def order(self, dataset: Any) -> Any:
-        seeds = streams.seeds_of(dataset)
-        return seeds if any(seeds) else None
+        states = seeds.seeds_of(dataset)
+        return states if any(states) else None
 
     def restore_order(self, dataset: Any, whole: Any, part: tuple[int, int] | None, order: Any) -> None:
-        if streams.seeds_of(whole) == order or not streams.with_seeds(whole, order):
+        if seeds.seeds_of(whole) == order or not seeds.with_seeds(whole, order):
             return
         if dataset is not whole and part is not None:  # Other files are this rank's now.
             index, count = part
@@ -85,13 +84,15 @@ class DatasetsKind(StreamKind):
         return replace(super().traits(dataset), goes_on_from_its_end=not streams.is_hf_stream(dataset))
 
     def describe(self, dataset: Any) -> Description:
+        from .pipeline import seek_limits
+
         pipelines = [stream._ex_iterable for stream in streams_in(dataset)]
         names = sorted(name for pipeline in pipelines for name in _file_names(pipeline))
         return Description(
             label=f"{type(dataset).__name__} {zlib.crc32(repr(names).encode()):x}",
             size=f"{dataset.n_shards} shards" if streams.is_hf_stream(dataset) else None,
             whole_size=" and ".join(f"{pipeline.num_shards} shards" for pipeline in pipelines),
-            seeking_note=streams.seek_limits(dataset),
+            seeking_note=seek_limits(dataset),
         )
 
     def own_split(self, dataset: Any) -> OwnSplit | None:
@@ -99,27 +100,27 @@ class DatasetsKind(StreamKind):
         return OwnSplit(BY_NODE, nodes) if nodes > 1 else None
 
     def begin_pass(self, dataset: Any, setup: PipeSetup | None) -> bool:
-        return streams.make_resumable(dataset)
+        from .pipeline import make_resumable
+
+        return make_resumable(dataset)
 
     def load_state(self, dataset: Any, state: Any) -> None:
-        streams.load_state_once(dataset, state)
+        from .pipeline import load_state_once
+
+        load_state_once(dataset, state)
 
 
 def _node_split(stream: Any, lane: Lane) -> Any:
     if stream._distributed:  # It may have a strategy of the script's choosing.
         return replace(stream._distributed, rank=lane.rank, world_size=lane.world)
-    return import_module("datasets.iterable_dataset").DistributedConfig(rank=lane.rank, world_size=lane.world)
+    return streams.steps_module().DistributedConfig(rank=lane.rank, world_size=lane.world)
 
 
 def _clone(stream: Any) -> Any:
-    clone = object.__new__(type(stream))  # `copy.copy` would give both the same attributes.
-    vars(clone).update(vars(stream), _ex_iterable=_clone_steps(stream._ex_iterable), _starting_state_dict=None)
+    """Each step of a pipeline keeps its state in itself, so the steps are copied too."""
+    clone = streams.shallow_copy(stream)
+    vars(clone).update(_ex_iterable=tree.rebuilt(stream._ex_iterable), _starting_state_dict=None)
     return clone
-
-
-def _clone_steps(step: Any) -> Any:
-    """Each step of a pipeline keeps its state in itself."""
-    return tree.with_children(step, [_clone_steps(child) for child in tree.children(step)])
 
 
 def _file_names(pipeline: Any) -> list[str]:

@@ -6,7 +6,7 @@ from ...preparing.evidence import Survey
 from ...preparing.library import Certainty, DatasetLibrary, OfRankZero, SplitSign
 from ...sources.indexed.dealer import Samplers
 from ...state.walk import SealedLibrary
-from . import streams, tables
+from . import seeds, streams, tables
 
 SEALED = SealedLibrary("datasets", data_module="datasets.arrow_dataset")
 
@@ -24,8 +24,8 @@ class DatasetsLibrary(DatasetLibrary):
         dataset = loader.dataset
         if is_split and streams.node_count(dataset) == 1:  # Only `split_dataset_by_node` splits after the shuffle.
             return
-        if isinstance(dataset, IterableDataset) and streams.is_unseeded(dataset):
-            streams.with_seeds(dataset, of_rank_zero("seeds", streams.seeds_of(dataset)))
+        if isinstance(dataset, IterableDataset) and seeds.is_unseeded(dataset):
+            seeds.with_seeds(dataset, of_rank_zero("seeds", seeds.seeds_of(dataset)))
         # Any other sampler may know something about each row, such as its weight.
         if tables.may_be_unseeded(dataset) and type(Samplers(loader).innermost) in (RandomSampler, SequentialSampler):
             tables.reorder(dataset, of_rank_zero("rows", tables.row_order(dataset)))

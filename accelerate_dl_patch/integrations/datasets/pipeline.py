@@ -4,12 +4,35 @@ A mended pipeline yields what the stock one yields. Mending is done before every
 second time.
 """
 
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from datasets import iterable_dataset as steps
+from torch.utils.data import get_worker_info
 
+from ...messages import warn_once
 from . import rebatch, shuffle, tree
 from .seeking import source
+from .streams import streams_in
+
+_holding_our_state: "WeakSet[Any]" = WeakSet()
+
+
+def make_resumable(dataset: Any) -> bool:
+    """Before a pass: make the state of the dataset's streams complete. Returns whether that state can be trusted."""
+    trusted = True
+    for stream in streams_in(dataset):
+        if stream in _holding_our_state:  # A loaded state would apply to every later pass of its epoch too.
+            _holding_our_state.discard(stream)
+            stream.load_state_dict(None)
+        if not _mend(stream):
+            trusted = False
+            warn_once(
+                "This datasets stream keeps its state in a way that the patch does not know, so a resume replays the "
+                "stream. Install a version from the support table to resume at once."
+            )
+    return trusted
 
 
 def _is_stock_shuffle(step: Any) -> bool:
@@ -30,11 +53,11 @@ def _record_rows(mapping: Any) -> None:
     """Cut the tables to the size that `map` takes at once, with a step that counts the pieces."""
     rows = mapping.batch_size if mapping.batched else 1
     formatter = mapping.ex_iterable
-    formatter.ex_iterable = _mended(rebatch.Stock(formatter.ex_iterable, rows))
+    formatter.ex_iterable = tree.rebuilt(rebatch.Stock(formatter.ex_iterable, rows), _mended)
 
 
 def _mended(step: Any) -> Any:
-    step = tree.with_children(step, [_mended(child) for child in tree.children(step)])
+    """`step` is a copy that no other stream shares."""
     if _is_stock_shuffle(step):
         step.__class__ = shuffle.KeptBuffer
     if rebatch.miscounts(step):
@@ -46,7 +69,7 @@ def _mended(step: Any) -> Any:
     return step
 
 
-def mend(stream: Any) -> bool:
+def _mend(stream: Any) -> bool:
     """Returns False if the stream's state cannot be made exact without changing what it yields."""
     if not hasattr(stream, "_ex_iterable"):
         return False
@@ -60,13 +83,31 @@ def mend(stream: Any) -> bool:
         return False
     others = any(rebatch.miscounts(step) or source.could_seek(step) for step in all_steps)
     if shuffles or maps or others:
-        stream._ex_iterable = _mended(stream._ex_iterable)
+        stream._ex_iterable = tree.rebuilt(stream._ex_iterable, _mended)
     return True
 
 
-def seek_limits(stream: Any) -> list[str]:
-    """For each source that a resume reads from its top, a phrase that says so."""
-    if not hasattr(stream, "_ex_iterable"):
-        return []
-    limits = map(source.limit_of, tree.sources(stream._ex_iterable))
-    return [limit for limit in limits if limit]
+def seek_limits(dataset: Any) -> str | None:
+    """What a resume has to read from the top, as a phrase for its log line. This opens no file."""
+    roots = [stream._ex_iterable for stream in streams_in(dataset) if hasattr(stream, "_ex_iterable")]
+    limits = {source.limit_of(step) for root in roots for step in tree.sources(root)}
+    return "; ".join(sorted(f"{limit.value} are read again from their top" for limit in limits if limit)) or None
+
+
+def load_state_once(dataset: Any, state: Any) -> None:
+    """Load a state that holds for the next pass only."""
+    dataset.load_state_dict(state)
+    for stream in streams_in(dataset):
+        _holding_our_state.add(stream)
+        if get_worker_info() is not None and hasattr(stream, "_prepare_ex_iterable_for_iteration"):
+            stream._prepare_ex_iterable_for_iteration = partial(_prepare_without_state, stream)
+
+
+def _prepare_without_state(stream: Any, *args: Any, **kwargs: Any) -> Any:
+    """A worker's state fits only its shard of the pipeline, but `datasets` first loads it into the whole."""
+    state = stream._starting_state_dict
+    stream._starting_state_dict = None
+    try:
+        return type(stream)._prepare_ex_iterable_for_iteration(stream, *args, **kwargs)
+    finally:
+        stream._starting_state_dict = state

@@ -16,37 +16,48 @@ from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
-from datasets import iterable_dataset as steps
 
 from . import tree
+from .streams import shallow_copy, steps_module, streams_in
 
 Swaps = dict[str, np.random.Generator]  # for the state of each generator that has to go, its replacement
 
 _LARGEST_CHOSEN_SEED = 2**64  # The operating system's have 128 bits.
 _COPIES_KEEP_THEIR_SEED = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
-_Concatenation = steps.VerticallyConcatenatedMultiSourcesExamplesIterable
-# Raised by `skip` and `take`, above which a shuffle leaves the files as they are.
-_FilesStay: Any = getattr(steps, "DataSourcesShufflingDisallowed", ())
 
 
 class _CannotReseed(Exception):
     """The earlier order cannot be known for sure."""
 
 
-def seeds_of(stream: Any) -> list[str]:
-    """The state of each generator that has a say in the order. Splitting the stream by rank does not change them."""
+def seeds_of(dataset: Any) -> list[list[str]]:
+    """For each stream, the state of each generator that has a say in its order. A split by rank leaves them alike."""
+    return [_states_in(stream) for stream in streams_in(dataset)]
+
+
+def is_unseeded(dataset: Any) -> bool:
+    """Whether the operating system has chosen some stream's order, so that every process has another."""
+    return any(_is_unseeded(generator) for stream in streams_in(dataset) for generator in _generators_of(stream))
+
+
+def with_seeds(dataset: Any, saved: list[list[str]]) -> bool:
+    """Give unseeded streams the order of the run that `saved` came from. Returns whether all have that order now.
+
+    Call it before the dataset is split by file, and before workers take their copies of it.
+    """
+    streams = streams_in(dataset)
+    if len(streams) != len(saved):
+        return False
+    outcomes = [_take_on(stream, seeds) for stream, seeds in zip(streams, saved, strict=True)]
+    return all(outcomes)
+
+
+def _states_in(stream: Any) -> list[str]:
     return [_state_of(generator) for generator in _generators_of(stream)]
 
 
-def is_unseeded(stream: Any) -> bool:
-    return any(map(_is_unseeded, _generators_of(stream)))
-
-
-def with_seeds(stream: Any, seeds: list[str]) -> bool:
-    """Give a stream that is not yet split by file the order of the run that `seeds` came from.
-
-    Returns False, and leaves the stream as it was, if the script has chosen another seed or the order cannot be known.
-    """
+def _take_on(stream: Any, seeds: list[str]) -> bool:
+    """Returns False, and leaves the stream as it was, if the script has chosen another seed or the order is unknown."""
     generators = _generators_of(stream)
     if len(generators) != len(seeds):
         return False
@@ -57,7 +68,7 @@ def with_seeds(stream: Any, seeds: list[str]) -> bool:
         trial = _reseeded_stream(stream, swaps)
     except _CannotReseed:
         return False
-    if seeds_of(trial) != list(seeds):
+    if _states_in(trial) != list(seeds):
         return False
     vars(stream).update(vars(trial))
     return True
@@ -108,7 +119,8 @@ def _generators_below(step: Any) -> Iterator[np.random.Generator]:
 
 def _is_in_pieces(step: Any) -> bool:
     """Shuffling or sharding a concatenation cuts it into one piece for each file."""
-    return isinstance(step, _Concatenation) and all(part.num_shards == 1 for part in step.ex_iterables)
+    is_concatenation = isinstance(step, steps_module().VerticallyConcatenatedMultiSourcesExamplesIterable)
+    return is_concatenation and all(part.num_shards == 1 for part in step.ex_iterables)
 
 
 def _swaps_for(generators: list[np.random.Generator], seeds: list[str]) -> Swaps:
@@ -132,8 +144,7 @@ def _swapped(generator: np.random.Generator, swaps: Swaps) -> np.random.Generato
 
 
 def _reseeded_stream(stream: Any, swaps: Swaps) -> Any:
-    trial = object.__new__(type(stream))  # `copy` would share the very dict of attributes.
-    vars(trial).update(vars(stream))
+    trial = shallow_copy(stream)
     permutes_at_once = not hasattr(stream, "_shuffling")
     trial._ex_iterable = _reseeded(stream._ex_iterable, swaps, permutes_at_once)
     if getattr(stream, "_shuffling", None) is not None:
@@ -151,7 +162,7 @@ def _changes(step: Any, swaps: Swaps) -> bool:
 def _reseeded(step: Any, swaps: Swaps, permutes_at_once: bool) -> Any:
     if not _changes(step, swaps):
         return step
-    if permutes_at_once and isinstance(step, steps.BufferShuffledExamplesIterable):
+    if permutes_at_once and isinstance(step, steps_module().BufferShuffledExamplesIterable):
         children = [_permuted_anew(step.ex_iterable, step.generator, swaps)]
     else:
         children = [_reseeded(child, swaps, permutes_at_once) for child in tree.children(step)]
@@ -176,9 +187,11 @@ class _Undo:
 
 def _permuted_anew(step: Any, generator: np.random.Generator, swaps: Swaps) -> Any:
     """What a shuffle buffer would read from, had it and the steps below it been built with the new generators."""
+    # Raised by `skip` and `take`, above which a shuffle leaves the files as they are.
+    files_stay: Any = getattr(steps_module(), "DataSourcesShufflingDisallowed", ())
     try:
         unpermuted = step.shuffle_data_sources(_Undo(generator))
-    except _FilesStay:
+    except files_stay:
         return _reseeded(step, swaps, permutes_at_once=True)
     if any(_is_in_pieces(below) and _changes(below, swaps) for below in tree.walk(unpermuted)):
         raise _CannotReseed  # The pieces were cut from the wrong order, and nothing says which belonged together.

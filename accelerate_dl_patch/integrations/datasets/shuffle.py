@@ -1,12 +1,14 @@
 """A shuffle buffer for `datasets` that yields the stock order and keeps its content in the state.
 
 The stock buffer leaves its content and its generator out of the state, so a resume loses the buffered samples. They
-are local variables of its loop, which is why the loop is ours here (`orders.py`).
+are local variables of its loop, which is why the loop is ours here. Each of the three loops below gives the order of
+some version, draw for draw, and a trial shows which one is installed.
 
 At each checkpoint of its own, a buffer stores the inputs that it would have to be fed to get back there, its random
 state, and its source's state. Resuming feeds it those inputs, then the source, and drops what was already yielded.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
@@ -19,10 +21,89 @@ import pyarrow as pa
 from datasets import iterable_dataset
 
 from ...state.snapshot import Snapshot
-from . import orders, tree
+from . import tree
 
 Stock: Any = iterable_dataset.BufferShuffledExamplesIterable
 _KEY = "shuffle_buffer"
+_DRAWS = 1000  # `datasets` draws this many slots at a time
+_EXAMPLES_PER_PART = 32
+
+# Called as (inputs, random state, outputs of those inputs so far) whenever all inputs read so far are accounted for.
+Keep = Callable[[tuple[Snapshot, ...], Any, int], None]
+# Called as (inputs, size of the buffer, generator, keep).
+Shuffle = Callable[[Iterator[Any], int, np.random.Generator, Keep], Iterator[Any]]
+
+
+def _by_halves(inputs: Iterator[Any], size: int, random: np.random.Generator, keep: Keep) -> Iterator[Any]:
+    """Fill the buffer, permute it, and give out the first half."""
+    leaving = size - size // 2
+    buffer = list(islice(inputs, size))
+    while buffer:
+        keep((Snapshot(buffer),), random.bit_generator.state, 0)
+        mixed = [buffer[place] for place in random.permutation(len(buffer)).tolist()]
+        if len(buffer) < size:  # The inputs have ended.
+            yield from mixed
+            return
+        yield from mixed[:leaving]
+        buffer = mixed[leaving:] + list(islice(inputs, leaving))
+
+
+def _tables_by_halves(inputs: Iterator[Any], size: int, random: np.random.Generator, keep: Keep) -> Iterator[Any]:
+    """The same on Arrow tables, which may overfill the buffer."""
+    key = None
+    tables: list[Any] = []
+    rows = 0
+
+    def mix() -> Any:
+        whole = pa.concat_tables(tables)
+        keep((Snapshot([(key, whole)]),), random.bit_generator.state, 0)
+        return whole.take(random.permutation(rows))
+
+    for key, table in inputs:
+        tables.append(table)
+        rows += len(table)
+        if rows >= size:
+            mixed = mix()
+            leaving = rows - size // 2
+            yield key, mixed.slice(0, leaving)
+            tables = [mixed.slice(leaving)]
+            rows -= leaving
+    if rows:
+        yield key, mix()
+
+
+def _by_replacing(inputs: Iterator[Any], size: int, random: np.random.Generator, keep: Keep) -> Iterator[Any]:
+    """Each new example pushes a random one out of the buffer."""
+    buffer = list(islice(inputs, size))
+    # The whole buffer is stored once in a period, and in between only the new examples. A shorter period would
+    # outweigh those. It ends where the generator has no draws in hand.
+    period = math.ceil(size / _DRAWS) * _DRAWS
+    random_state = random.bit_generator.state
+    stored: tuple[Snapshot, ...] = (Snapshot(buffer),)
+    fresh: list[Snapshot] = []  # Each is frozen as it comes, because later steps may change an example in place.
+    given = 0
+    keep(stored, random_state, 0)
+    for example in inputs:
+        if given % _DRAWS == 0:
+            slots = random.integers(0, size, size=_DRAWS).tolist()
+        slot = slots[given % _DRAWS]
+        fresh.append(Snapshot([example]))
+        leaving = buffer[slot]
+        buffer[slot] = example
+        yield leaving
+        given += 1
+        if given == period:
+            random_state = random.bit_generator.state
+            stored = (Snapshot(buffer),)
+            fresh = []
+            given = 0
+        elif len(fresh) == _EXAMPLES_PER_PART:
+            stored = (*stored, Snapshot([item for one in fresh for item in one.thaw()]))
+            fresh = []
+        if not fresh:
+            keep(stored, random_state, given)
+    random.shuffle(buffer)
+    yield from buffer
 
 
 class _Stored(tuple[Snapshot, ...]):
@@ -62,7 +143,7 @@ class KeptBuffer(Stock):
         def _iter_arrow(self) -> Iterator[Any]:
             return self._shuffled(lambda: self.ex_iterable.iter_arrow(), _known_shuffle(arrow=True))
 
-    def _shuffled(self, source: Callable[[], Iterator[Any]], shuffle: orders.Shuffle | None) -> Iterator[Any]:
+    def _shuffled(self, source: Callable[[], Iterator[Any]], shuffle: Shuffle | None) -> Iterator[Any]:
         assert shuffle is not None
         random = deepcopy(self.generator)
         state = self._state_dict
@@ -112,15 +193,15 @@ class _Probe(list[Any]):
 
 
 @cache
-def _known_shuffle(arrow: bool) -> orders.Shuffle | None:
+def _known_shuffle(arrow: bool) -> Shuffle | None:
     """Whichever of our shuffles gives the installed version's order, on tables or on examples."""
-    candidates: list[orders.Shuffle]
+    candidates: list[Shuffle]
     if arrow:
         probe = _Probe((key, pa.table({"x": [2 * key, 2 * key + 1]})) for key in range(40))
-        candidates = [orders.tables_by_halves, orders.by_replacing]
+        candidates = [_tables_by_halves, _by_replacing]
     else:
-        probe = _Probe((key, key) for key in range(orders.DRAWS + 50))
-        candidates = [orders.by_halves, orders.by_replacing]
+        probe = _Probe((key, key) for key in range(_DRAWS + 50))
+        candidates = [_by_halves, _by_replacing]
 
     def values(outputs: Iterable[Any]) -> list[Any]:
         if arrow:

@@ -41,6 +41,11 @@ def with_children(step: Any, new_children: list[Any]) -> Any:
     return step
 
 
+def rebuilt(step: Any, change: Callable[[Any], Any] = lambda step: step) -> Any:
+    """A copy of the whole tree. From the leaves up, each copied step is replaced by what `change` makes of it."""
+    return change(with_children(step, [rebuilt(child, change) for child in children(step)]))
+
+
 def keep_class(ours: type, stock: type) -> None:
     """Make the variants that a step of our subclass builds of itself belong to that subclass too."""
     swap_rebuilt(ours, stock, lambda step: setattr(step, "__class__", ours))
@@ -51,9 +56,9 @@ def swap_rebuilt(ours: type, stock: type, swap: Callable[[Any], None]) -> None:
 
     def swapping(method: Callable[..., Any]) -> Callable[..., Any]:
         def rebuild(step: Any, *args: Any, **kwargs: Any) -> Any:
-            rebuilt = method(step, *args, **kwargs)
-            swap(rebuilt)
-            return rebuilt
+            variant = method(step, *args, **kwargs)
+            swap(variant)
+            return variant
 
         return rebuild
 

@@ -9,7 +9,7 @@ import pytest
 from datasets import concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 
-from accelerate_dl_patch.integrations.datasets import streams
+from accelerate_dl_patch.integrations.datasets import pipeline, seeds
 from tests.support import large_files as files
 from tests.support.hf_streams import Wrapper, generated, table
 
@@ -68,17 +68,17 @@ COPY_THEIR_GENERATOR = {
 
 def check_takes_over(build):
     earlier = build()
-    seeds = json.loads(json.dumps(streams.seeds_of(earlier)))
+    saved = json.loads(json.dumps(seeds.seeds_of(earlier)))
     later = build()
-    assert streams.with_seeds(later, seeds)
-    assert streams.seeds_of(later) == seeds
+    assert seeds.with_seeds(later, saved)
+    assert seeds.seeds_of(later) == saved
     assert order(later) == order(earlier)
 
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_earlier_order_is_taken_over(name):
     if NUMPY_1 and name in COPY_THEIR_GENERATOR:
-        assert not streams.with_seeds(PIPELINES[name](), streams.seeds_of(PIPELINES[name]()))
+        assert not seeds.with_seeds(PIPELINES[name](), seeds.seeds_of(PIPELINES[name]()))
     else:
         check_takes_over(PIPELINES[name])
 
@@ -92,13 +92,13 @@ def test_files_come_in_the_earlier_order(suffix, tmp_path):
 @needs_numpy_2
 def test_a_position_holds_in_a_stream_that_was_mended_and_reseeded_before():
     earlier = shuffle(small())
-    streams.make_resumable(earlier)
+    pipeline.make_resumable(earlier)
     rows = iter(earlier)
     list(islice(rows, 7))
     later = shuffle(small())
-    streams.make_resumable(later)
-    assert streams.with_seeds(later, streams.seeds_of(shuffle(small())))
-    assert streams.with_seeds(Wrapper(later), streams.seeds_of(earlier))
+    pipeline.make_resumable(later)
+    assert seeds.with_seeds(later, seeds.seeds_of(shuffle(small())))
+    assert seeds.with_seeds(Wrapper(later), seeds.seeds_of(earlier))
     later.load_state_dict(earlier.state_dict())
     assert list(later) == list(rows)
 
@@ -107,17 +107,17 @@ def test_a_position_holds_in_a_stream_that_was_mended_and_reseeded_before():
 def test_a_stream_that_shares_steps_is_left_alone():
     parent = shuffle(small())
     before = order(parent)
-    assert streams.with_seeds(parent.map(dict), streams.seeds_of(shuffle(small())))
+    assert seeds.with_seeds(parent.map(dict), seeds.seeds_of(shuffle(small())))
     assert order(parent) == before
 
 
 def test_a_chosen_seed_wins():
     stream = shuffle(small(), seed=2)
     before = order(stream)
-    assert streams.with_seeds(stream, streams.seeds_of(shuffle(small(), seed=2)))
-    assert not streams.with_seeds(stream, streams.seeds_of(shuffle(small(), seed=1)))
-    assert not streams.with_seeds(stream, streams.seeds_of(shuffle(small())))
-    assert not streams.with_seeds(stream, streams.seeds_of(small()))
+    assert seeds.with_seeds(stream, seeds.seeds_of(shuffle(small(), seed=2)))
+    assert not seeds.with_seeds(stream, seeds.seeds_of(shuffle(small(), seed=1)))
+    assert not seeds.with_seeds(stream, seeds.seeds_of(shuffle(small())))
+    assert not seeds.with_seeds(stream, seeds.seeds_of(small()))
     assert order(stream) == before
 
 
@@ -132,7 +132,7 @@ def test_it_declines_where_the_order_cannot_be_known(name, tmp_path):
     }[name]
     stream = build()
     before = order(stream)
-    assert not streams.with_seeds(stream, streams.seeds_of(build()))
+    assert not seeds.with_seeds(stream, seeds.seeds_of(build()))
     assert order(stream) == before
 
 
@@ -146,14 +146,14 @@ SEEDED = {
 @pytest.mark.parametrize("name", SEEDED)
 def test_ranks_have_equal_seeds_only_if_they_agree(name):
     build = SEEDED[name]
-    whole = streams.seeds_of(build(1))
+    whole = seeds.seeds_of(build(1))
     for rank in (0, 1):
-        assert streams.seeds_of(build(1).shard(2, rank)) == whole
-        assert streams.seeds_of(split_dataset_by_node(build(1), rank, 2)) == whole
-    assert streams.seeds_of(build(2).shard(2, 1)) != whole
-    assert streams.seeds_of(build(None)) != streams.seeds_of(build(None))
+        assert seeds.seeds_of(build(1).shard(2, rank)) == whole
+        assert seeds.seeds_of(split_dataset_by_node(build(1), rank, 2)) == whole
+    assert seeds.seeds_of(build(2).shard(2, 1)) != whole
+    assert seeds.seeds_of(build(None)) != seeds.seeds_of(build(None))
 
 
 def test_other_data_has_no_seeds():
-    assert streams.seeds_of(range(3)) == []
-    assert streams.with_seeds(range(3), [])
+    assert seeds.seeds_of(range(3)) == []
+    assert seeds.with_seeds(range(3), [])

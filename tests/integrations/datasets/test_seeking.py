@@ -15,7 +15,7 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
 from accelerate_dl_patch.checkpoint import encoding
-from accelerate_dl_patch.integrations.datasets import streams
+from accelerate_dl_patch.integrations.datasets.pipeline import make_resumable, seek_limits
 from accelerate_dl_patch.integrations.datasets.seeking import arrow
 from accelerate_dl_patch.state.snapshot import Snapshot
 from tests.support import large_files as files
@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.matrix, pytest.mark.usefixtures("quick_and_offline")]
 
 def mended(stock, state=None):
     stream = copy.deepcopy(stock)
-    assert streams.make_resumable(stream)
+    assert make_resumable(stream)
     if state is not None:
         saved = encoding.to_bytes(encoding.encode(Snapshot(state)))
         stream.load_state_dict(encoding.decode(encoding.from_bytes(saved)).thaw())
@@ -270,21 +270,21 @@ def test_the_limits_are_named_without_reading(tmp_path):
         paths = files.write(tmp_path, suffix, 9)
         stream = files.stream(paths, tmp_path, **options).shuffle(seed=1)
         paths[0].unlink()
-        assert streams.seek_limits(mended(stream)) == streams.seek_limits(stream)
-        return streams.seek_limits(stream)
+        assert seek_limits(mended(stream)) == seek_limits(stream)
+        return seek_limits(stream)
 
     assert [limits(suffix) for suffix in files.SEEKABLE] == [None] * 4
     assert limits("jsonl.gz") == "compressed files are read again from their top"
     assert limits("parquet", filters=[("id", ">", 3)]) == "Parquet files with filters are read again from their top"
-    assert "other than" in streams.seek_limits(datasets.Dataset.from_list(RECORDS).to_iterable_dataset())
-    assert streams.seek_limits(range(3)) is None
+    assert "other than" in seek_limits(datasets.Dataset.from_list(RECORDS).to_iterable_dataset())
+    assert seek_limits(range(3)) is None
 
 
 def test_an_unknown_reader_starts_from_the_top(tmp_path, monkeypatch):
     stock = files.stream(files.write(tmp_path, "jsonl", 30), tmp_path)
     state = state_after(mended(stock), 20)
     monkeypatch.setattr("accelerate_dl_patch.integrations.datasets.seeking.jsonl._KNOWN_VARIABLES", frozenset())
-    assert "this version of datasets" in streams.seek_limits(stock)
+    assert "this version of datasets" in seek_limits(stock)
     assert list(mended(stock, state)) == list(stock)[20:]
 
 

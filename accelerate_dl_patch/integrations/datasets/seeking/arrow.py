@@ -13,14 +13,14 @@ from typing import Any
 import pyarrow as pa
 
 from .bookmark import Bookmark, checksum_of
-from .reading import Overlay, Reading
+from .reading import Overlay, ShardReading
 
 _RANDOM_ACCESS = b"ARROW1"  # how such a file begins
 _SPACING = 128 * 1024  # bytes between bookmarks; one for each tiny batch would slow the pass down
 _END_MARK = 8  # bytes after a stream's last batch
 
 
-class Arrow(Reading):
+class Arrow(ShardReading):
     MODULE = "datasets.packaged_modules.arrow.arrow"
     USES = frozenset({"pa", "ipc", "open_stream", "open_file"})
 

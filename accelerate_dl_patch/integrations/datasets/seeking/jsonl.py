@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow.json
 
 from .bookmark import Bookmark, checksum_of
-from .reading import Overlay, Reading
+from .reading import Overlay, SeekLimit, ShardReading
 
 # The variables of all readers that we have studied. A new one might be a third thing that is carried along.
 _KNOWN_VARIABLES = frozenset(
@@ -39,7 +39,7 @@ class _ChunkSize(int):
         return self.block_size
 
 
-class JsonLines(Reading):
+class JsonLines(ShardReading):
     MODULE = "datasets.packaged_modules.json.json"
     USES = frozenset({"chunksize", "readline", "paj", "ReadOptions"})
 
@@ -51,13 +51,13 @@ class JsonLines(Reading):
         return super().knows(reader) and {*code.co_varnames, *code.co_cellvars} <= _KNOWN_VARIABLES
 
     @classmethod
-    def limit(cls, builder: Any) -> str | None:
+    def limit(cls, builder: Any) -> SeekLimit | None:
         if builder.config.field is not None:
-            return "JSON documents"
+            return SeekLimit.JSON_DOCUMENT
         # Newer versions find the features in the first file, unless that is one document. Without them, the reader
         # infers types from whichever chunk it sees first.
         if hasattr(builder.config, "on_mixed_types") and builder.info.features is None:
-            return "JSON documents"
+            return SeekLimit.JSON_DOCUMENT
         return None
 
     def replacements(self) -> dict[str, Any]:

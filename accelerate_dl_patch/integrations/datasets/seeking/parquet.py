@@ -12,10 +12,10 @@ from itertools import accumulate
 from typing import Any
 
 from .bookmark import Bookmark
-from .reading import Overlay, Reading
+from .reading import Overlay, SeekLimit, ShardReading
 
 
-class Parquet(Reading):
+class Parquet(ShardReading):
     MODULE = "datasets.packaged_modules.parquet.parquet"
     USES = frozenset({"ds", "ParquetFileFormat", "make_fragment", "row_groups", "to_batches"})
 
@@ -23,9 +23,9 @@ class Parquet(Reading):
     _last_group = -1  # that was bookmarked
 
     @classmethod
-    def limit(cls, builder: Any) -> str | None:
+    def limit(cls, builder: Any) -> SeekLimit | None:
         # The footer counts the rows before a filter, and the state counts those after it.
-        return None if builder.config.filters is None else "Parquet files with filters"
+        return None if builder.config.filters is None else SeekLimit.FILTERED_PARQUET
 
     def replacements(self) -> dict[str, Any]:
         return {"ds": Overlay(self.original("ds"), ParquetFileFormat=self._file_format)}

@@ -9,6 +9,7 @@ import builtins
 import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from enum import Enum
 from functools import partial
 from types import FunctionType
 from typing import Any, ClassVar
@@ -19,6 +20,16 @@ from .bookmark import Bookmark, checksum_of, peek
 _COMPARED = 4096  # bytes at an offset
 _FOOTER = 64 * 1024  # Arrow's Parquet reader begins with as many, so a remote file fetches them only once.
 _CANNOT_SEEK = (OSError, ValueError)  # The latter is how fsspec says that a server ignores ranges.
+
+
+class SeekLimit(Enum):
+    """The kinds of file that a resume reads from their top, in the words of its log line."""
+
+    OTHER_FORMAT = "shards other than JSON Lines, Parquet and Arrow files"
+    UNKNOWN_VERSION = "with this version of datasets, files"
+    JSON_DOCUMENT = "JSON documents"
+    FILTERED_PARQUET = "Parquet files with filters"
+    COMPRESSED = "compressed files"
 
 
 class Overlay:
@@ -47,7 +58,7 @@ def _size_of(file: Any) -> int | None:
     return size or None
 
 
-class Reading:
+class ShardReading:
     """One pass over one shard. Each format has a subclass."""
 
     MODULE: ClassVar[str]  # where the library's reader is
@@ -72,7 +83,7 @@ class Reading:
         return cls.USES | {"open"} <= set(reader.__code__.co_names)
 
     @classmethod
-    def limit(cls, builder: Any) -> str | None:
+    def limit(cls, builder: Any) -> SeekLimit | None:
         """The kind of file in which the builder's settings rule out seeking, if there is one."""
         return None
 

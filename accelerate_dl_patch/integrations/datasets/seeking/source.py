@@ -19,16 +19,16 @@ from . import bookmark
 from .arrow import Arrow
 from .jsonl import JsonLines
 from .parquet import Parquet
-from .reading import Reading, is_packed
+from .reading import SeekLimit, ShardReading, is_packed
 
-_FORMATS: dict[str, type[Reading]] = {kind.MODULE: kind for kind in (JsonLines, Parquet, Arrow)}
+_FORMATS: dict[str, type[ShardReading]] = {kind.MODULE: kind for kind in (JsonLines, Parquet, Arrow)}
 
 Stock: Any = steps.ArrowExamplesIterable
 # `datasets` 3 has a second class, which shuffles its files at the start of each pass.
 StockShuffled: Any = getattr(steps, "ShuffledDataSourcesArrowExamplesIterable", Stock)
 
 
-def _format_of(step: Any) -> type[Reading] | None:
+def _format_of(step: Any) -> type[ShardReading] | None:
     """None unless the step runs one of the library's own readers. A user's reader may do anything."""
     reader = getattr(step, "generate_tables_fn", None)
     code = getattr(reader, "__code__", None)
@@ -105,21 +105,21 @@ for _stock, _ours in _SEEKING.items():
     tree.swap_rebuilt(_ours, _stock, make_seeking)
 
 
-def _what_cannot_seek(step: Any) -> str | None:
+def _limit_on_all_files(step: Any) -> SeekLimit | None:
     """The kind of file that the step reads, if no seek is possible in any of them."""
     kind = _format_of(step)
     if kind is None:
-        return "shards other than JSON Lines, Parquet and Arrow files"
+        return SeekLimit.OTHER_FORMAT
     reader = step.generate_tables_fn
     is_known_step = type(step) in _SEEKING or isinstance(step, _Seeks)
     if not (is_known_step and kind.knows(reader) and bookmark.fits_into(copy(step)._init_state_dict())):
-        return "with this version of datasets, files"
+        return SeekLimit.UNKNOWN_VERSION
     return kind.limit(reader.__self__)
 
 
 def could_seek(step: Any) -> bool:
     """Whether this is a stock source that `make_seeking` would improve."""
-    return type(step) in _SEEKING and _what_cannot_seek(step) is None
+    return type(step) in _SEEKING and _limit_on_all_files(step) is None
 
 
 def _paths_of(step: Any) -> Iterator[Any]:
@@ -130,9 +130,8 @@ def _paths_of(step: Any) -> Iterator[Any]:
                 yield getattr(entry, "args", [entry])[0]
 
 
-def limit_of(step: Any) -> str | None:
-    """A phrase that says what this source reads from the top at a resume, if anything. This opens no file."""
-    files = _what_cannot_seek(step)
-    if files is None and any(map(is_packed, _paths_of(step))):
-        files = "compressed files"
-    return files and f"{files} are read again from their top"
+def limit_of(step: Any) -> SeekLimit | None:
+    """What this source reads from the top at a resume, if anything. This opens no file."""
+    if limit := _limit_on_all_files(step):
+        return limit
+    return SeekLimit.COMPRESSED if any(map(is_packed, _paths_of(step))) else None
