@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .layout import BY_THE_DATA, STREAM, UNRECORDED
+from .remainder import pack_pieces
 
 Stored = dict[str, Any]
 
@@ -28,6 +29,7 @@ _RENAMED = {
     "StreamCursor": {"readers": "workers", "tape": "rng_log"},
     "StreamCarryOver": {"readers": "workers"},
     "AdaptedHistory": {"drift": "attributes"},
+    "SweepState": {"share": "pieces"},
     "AdaptedCursor": {"mark": "place", "tape": "rng_log"},
 }
 
@@ -45,7 +47,17 @@ def _worker_snapshot(stored: Stored) -> Stored:
     return stored | {"collator": {"values": stored["counters"], "starts": stored.get("starts", {})}}
 
 
-_CONVERTED: dict[str, Callable[[Stored], Stored]] = {"Layout": _layout, "WorkerSnapshot": _worker_snapshot}
+def _sweep_state(stored: Stored) -> Stored:
+    """Of a WebDataset that was resized. Format 3 has its pieces unpacked."""
+    pieces = stored.get("pieces")
+    return stored | {"pieces": pack_pieces(pieces)} if isinstance(pieces, list) else stored
+
+
+_CONVERTED: dict[str, Callable[[Stored], Stored]] = {
+    "Layout": _layout,
+    "WorkerSnapshot": _worker_snapshot,
+    "SweepState": _sweep_state,
+}
 
 
 def record(name: str, stored: Mapping[str, Any]) -> Stored:

@@ -156,6 +156,8 @@ def _carry_out(swaps: list[_Swap]) -> None:
         patch.set(new)
         if not patch.is_method:
             new_by_identity[id(old)] = new
+    if not new_by_identity:
+        return
     for names in _globals_of_other_modules():
         for name, value in list(names.items()):
             if id(value) in new_by_identity:

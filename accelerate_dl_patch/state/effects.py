@@ -14,6 +14,7 @@ from . import rng
 from .attributes import ChangedAttributes
 from .changes import Attributes
 from .generators import Generators, GeneratorStates, Seeds
+from .rng import RngState
 from .values import FOR_EACH_BATCH
 from .walk import Owners, Slot, attributes_of, parts_of
 
@@ -30,7 +31,7 @@ def is_time_to_look(batches: int) -> bool:
 @dataclass(frozen=True)
 class Effects:
     generators: GeneratorStates | None = None  # None if nothing was captured
-    rng: tuple[Any, ...] | None = None
+    rng: RngState | None = None
     seeds: Seeds = field(default_factory=dict)
     collator: Attributes | None = None  # None if nothing in it has changed
     lost: tuple[str, ...] = ()  # what a dataset had built along with a generator, which is therefore not saved

@@ -169,8 +169,9 @@ def signed(row):
         (0, lambda rows: rows.map(signed)),
         pytest.param(2, lambda rows: by_node(rows.filter(bool).map(signed)), marks=pytest.mark.thorough),
         (1, lambda rows: rows.shuffle(seed=1, buffer_size=7).map(signed)),
+        (0, lambda rows: datasets.concatenate_datasets([rows.shard(3, part) for part in range(3)]).map(signed)),
     ],
-    ids=["in the training process", "by node", "shuffled"],
+    ids=["in the training process", "by node", "shuffled", "concatenated"],
 )
 def test_new_ranks_take_files_that_nobody_has_begun(workers, pipeline, tmp_path):
     rows = in_files(tmp_path / "data")

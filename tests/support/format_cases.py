@@ -32,6 +32,15 @@ def unequal_shards():
     return already_sharded(DataLoader(StatefulStream(*[(20, 0), (23, 20)][rank()]), 3))
 
 
+class CountingCollator:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        return torch.tensor(samples) + 100 * self.calls
+
+
 SCRIPTS = {
     "indexed": Script(lambda: ALL["generator"](num_workers=1), 2),
     "stream": Script(lambda: DataLoader(StatefulStream(23), 3, collate_fn=noisy_collate)),
@@ -44,7 +53,10 @@ SCRIPTS = {
     "dispatched": Script(ALL["stateful"], 2, options={"dispatch_batches": True}),
     "unequal-shards": Script(unequal_shards, 2),
     "split-by-file": Script(partial(shuffled_rows, 4), 2, options={"dispatch_batches": False}),
+    "counting-collator": Script(lambda: DataLoader(StatefulStream(23), 3, collate_fn=CountingCollator())),
+    "resized": Script(partial(shuffled_rows, 6), 3, options={"dispatch_batches": False}),
 }
+BEGAN_ON = {"resized": 2}  # ranks, up to the step before the cut
 LIBRARIES = ("energon", "mosaic", "litdata_combined", "webdataset")  # Its single dataset stores a path.
 
 
@@ -82,6 +94,10 @@ def rest_of(folder):
     return json.loads((folder / "rest.json").read_text())
 
 
+def saving_at(cut, folder):
+    return lambda accelerator, at: at == cut and accelerator.save_state(folder)
+
+
 def write(name, folder):
     if name == "trainer":
         with tempfile.TemporaryDirectory(dir=folder.parent) as output:
@@ -95,9 +111,11 @@ def write(name, folder):
             if name in LIBRARIES:
                 alone(library_data.write_all, Path(root), 72, patched=False)
             script = SCRIPTS.get(name) or library_script(name, Path(root))
-            logs = on_ranks(
-                script.world, lambda: script.run(save=lambda saver, at: at == CUT and saver.save_state(folder))
-            )
+            start = {}
+            if name in BEGAN_ON:
+                start = {"load": Path(root), "at": (CUT[0], CUT[1] - 1)}
+                on_ranks(BEGAN_ON[name], partial(script.run, save=saving_at(start["at"], root)))
+            logs = on_ranks(script.world, partial(script.run, save=saving_at(CUT, folder), **start))
         rest = [[entry for entry in log if entry[0] > CUT] for log in logs]
     (folder / ".cache" / "huggingface" / ".gitignore").unlink(missing_ok=True)
     (folder / "rest.json").write_text(json.dumps(rest) + "\n")

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ from ...batches import checksum
 from ...checkpoint import files
 from ...errors import PatchWarning
 from ...loaders.base import Loader
+from ...patches import Function
 from ...preparing.prepare import is_foreign_loader
 from ...saving.loading import Loading
 from ...state.declared import declares_state
@@ -35,8 +36,6 @@ from ..run import Program, run_here
 from .checksums import Checksums, checksums_of
 from .launch import kill_group
 from .trace import RankTrace, TracedCheckpoint, TrainedStep
-
-Function = Callable[..., Any]
 
 # Files that show a folder to be a checkpoint: the patch's, Accelerate's and Trainer's.
 _CHECKPOINT_FILES = ("dl_position_*", "random_states_*.pkl", "trainer_state.json")

@@ -7,6 +7,7 @@ then. A `Gate` above each source leaves files out only when that source is read.
 
 from collections.abc import Iterator
 from copy import copy
+from itertools import chain
 from typing import Any
 
 from datasets import iterable_dataset as steps
@@ -153,17 +154,24 @@ def _queues(step: Any, state: Any) -> Iterator[FileQueue]:
     elif _goes_row_by_row(step):
         yield from _queues(step.ex_iterable, _part(state, "examples_iterable"))
     elif kind is _Concatenation:
-        yield from _queues_of_each(step, _part(state, "ex_iterables"))
+        yield from _queues_in_a_row(step, state)
     elif kind is _Interleaving:
-        yield from _queues_of_each(step._interleave_shards(), _part(state, "previous_states"))
+        yield from chain(*_queues_of_each(step._interleave_shards(), _part(state, "previous_states")))
     else:
         raise _InOnePiece
 
 
-def _queues_of_each(step: Any, states: list[Any] | None) -> Iterator[FileQueue]:
+def _queues_of_each(step: Any, states: list[Any] | None) -> list[list[FileQueue]]:
     children = tree.children(step)
-    for child, state in zip(children, states or [None] * len(children), strict=True):
-        yield from _queues(child, state)
+    return [list(_queues(*each)) for each in zip(children, states or [None] * len(children), strict=True)]
+
+
+def _queues_in_a_row(step: Any, state: Any) -> Iterator[FileQueue]:
+    """Of a concatenation. The parts after the present one have begun no file."""
+    begun = (_part(state, "ex_iterable_idx") or 0) + 1
+    by_part = _queues_of_each(step, _part(state, "ex_iterables"))
+    yield from chain(*by_part[:begun])
+    yield FileQueue([file for queue in chain(*by_part[begun:]) for file in queue.files], begun=0)
 
 
 def _goes_row_by_row(step: Any) -> bool:

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint.remainder import Piece, Remainder, in_turns
+from ...checkpoint.remainder import Piece, Remainder, in_turns, pack_pieces, unpack_pieces
+from ...errors import IncompatibleError
 from ...state import rng
 from .plan import PipelinePlan, is_shuffle, name_of
 from .shards import shards_of_worker
@@ -33,9 +34,7 @@ from .state import (
     Span,
     SweepState,
     pack_generator,
-    pack_pieces,
     pack_spans,
-    unpack_pieces,
     unpack_spans,
 )
 from .worker import BatchReport
@@ -49,24 +48,20 @@ _CHANGED_IN_WORKER = "the WebDataset's workers had other shards or stages than t
 _AT_THE_TOP = RepeatState(sweeps_done=0, items=0)
 
 
-class NotResizableError(Exception):
-    """Its text is the cause, as a phrase for the message that refuses the resume."""
-
-
 def check_resizable(loader: Any, plan: PipelinePlan) -> None:
-    """Raises `NotResizableError` unless an epoch of the script's loader is every shard once."""
+    """Raises `IncompatibleError` unless an epoch of the script's loader is every shard once."""
     from webdataset.utils import pytorch_worker_info
 
     stages = [name_of(stage) for stage in plan.shard_stages]
     _, world, _, _ = pytorch_worker_info()
     if "ResampledShards" in stages:
-        raise NotResizableError("the WebDataset draws its shards at random")
+        raise IncompatibleError("the WebDataset draws its shards at random")
     if any(getattr(pipeline, "repetitions", 1) != 1 for pipeline in (loader, plan.dataset)):
-        raise NotResizableError("the WebDataset's epoch is set by with_epoch or repeat")
+        raise IncompatibleError("the WebDataset's epoch is set by with_epoch or repeat")
     if len(plan.shard_indices) < len(plan.urls):
-        raise NotResizableError("the WebDataset lists a shard more than once")
+        raise IncompatibleError("the WebDataset lists a shard more than once")
     if world > 1 and "split_by_node" not in stages:
-        raise NotResizableError("the WebDataset is not split by split_by_node")
+        raise IncompatibleError("the WebDataset is not split by split_by_node")
 
 
 def state_for(remainder: Remainder, plan: PipelinePlan, workers: int, epochs: list[int], seed: str) -> LoaderState:
@@ -86,9 +81,9 @@ def refitted(saved: LoaderState, plan: PipelinePlan, epochs: list[int]) -> Loade
     states = []
     for worker, state in enumerate(saved.workers):
         sweep = state.sweep
-        if sweep is not None and sweep.share is None:
+        if sweep is not None and sweep.pieces is None:
             shards = shards_of_worker(plan, sweep.shard_seeds, worker, len(saved.workers))
-            sweep = replace(sweep, share=pack_pieces(shards))
+            sweep = replace(sweep, pieces=pack_pieces(shards))
         carry_over = PipelineCarryOver(epochs, generators=[], rng=state.carry_over.rng)
         states.append(replace(state, carry_over=carry_over, sweep=sweep))
     return replace(saved, workers=tuple(states))
@@ -101,7 +96,7 @@ def _sweep_over(share: list[Piece], plan: PipelinePlan, seeds: random.Random) ->
         tar=BEFORE_ALL_SHARDS,
         shuffles=tuple(ShuffleState(b"", pack_generator(generator), draining=False) for generator in generators),
         rng_before_held=rng.seeded(seeds.getrandbits(60)) if plan.batcher is not None else None,
-        share=pack_pieces(share),
+        pieces=pack_pieces(share),
     )
 
 
@@ -121,7 +116,7 @@ class Ledger:
         self._obstacle: str | None = None
         try:
             check_resizable(loader, plan)
-        except NotResizableError as error:
+        except IncompatibleError as error:
             self._obstacle = str(error)
         self._accounts = [_Account()] * workers
         if saved is not None and saved.repeat is not None:
@@ -155,22 +150,22 @@ class Ledger:
             return Remainder(shard_list, obstacle=self._obstacle)
         try:
             queues = [self._left_to(worker, account) for worker, account in enumerate(accounts)]
-        except NotResizableError as error:
+        except IncompatibleError as error:
             return Remainder(shard_list, obstacle=str(error))
         return Remainder(shard_list, tuple(in_turns(queues)))
 
     def _left_to(self, worker: int, account: _Account) -> list[Piece]:
         state = account.state
         if account.is_lost or not (state or self._seeds):
-            raise NotResizableError(_NO_OFFSETS)
+            raise IncompatibleError(_NO_OFFSETS)
         if state is None:
             # A seed that differs from worker to worker is one from the clock, and then any other is as good.
             return self._queue(worker, self._seeds)
         if state.outline != self._plan.outline:
-            raise NotResizableError(_CHANGED_IN_WORKER)
+            raise IncompatibleError(_CHANGED_IN_WORKER)
         if state.sweep is None:
             return []
-        share = state.sweep.share
+        share = state.sweep.pieces
         queue = self._queue(worker, state.sweep.shard_seeds) if share is None else list(unpack_pieces(share))
         return _left_after(state.sweep, queue, unpack_spans(b"".join(account.given)))
 
@@ -196,7 +191,7 @@ def _left_after(sweep: SweepState, queue: list[Piece], given: list[Span]) -> lis
     if sweep.tar.rest is not None:
         (rest,) = unpack_spans(sweep.tar.rest)
         if not unread or unread[0].shard != rest.shard:
-            raise NotResizableError(_CHANGED_IN_WORKER)
+            raise IncompatibleError(_CHANGED_IN_WORKER)
         current = unread.pop(0)
         spans += rest.and_later(unpack_spans(current.stretches or b""))
     for piece in unread:

@@ -1,4 +1,4 @@
-"""The records that say where a WebDataset is. Their field names are the keys in a checkpoint, so they must stay.
+"""The records that say where a WebDataset is. Their field names are the keys in a checkpoint.
 
 No record holds a sample or a path. Samples are named by where they lie, and shards by their place in the dataset's
 list, so a state is small and still fits after the data has been moved.
@@ -7,15 +7,12 @@ list, so a state is small and still fits after the data has been moved.
 import random
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...checkpoint.remainder import Piece
 from ...state.rng import RngState
 
 _PACKED_SPAN = struct.Struct("<IQQQI")
-_PACKED_PIECE = struct.Struct("<II")  # its shard, and the size of the stretches that follow
 NO_HEADER = 0  # `Span.header`, for a header that was not seen
 
 
@@ -43,21 +40,6 @@ def pack_spans(spans: list[Span]) -> bytes:
 
 def unpack_spans(packed: bytes) -> list[Span]:
     return [Span(*fields) for fields in _PACKED_SPAN.iter_unpack(packed)]
-
-
-def pack_pieces(pieces: Iterable[Piece]) -> bytes:
-    """Every state of a worker holds them. As bytes they are copied at once, however many shards there are."""
-    return b"".join(
-        _PACKED_PIECE.pack(shard, len(stretches or b"")) + (stretches or b"") for shard, stretches in pieces
-    )
-
-
-def unpack_pieces(packed: bytes) -> Iterator[Piece]:
-    offset = 0
-    while offset < len(packed):
-        shard, size = _PACKED_PIECE.unpack_from(packed, offset)
-        offset += _PACKED_PIECE.size + size
-        yield Piece(shard, packed[offset - size : offset] or None)
 
 
 def pack_generator(generator: random.Random) -> bytes:
@@ -95,11 +77,7 @@ class SweepState:
     # `batched` holds the first sample of its next batch. The fields above are then from just before it took that
     # sample, and this is what the global generators held at that moment.
     rng_before_held: RngState | None
-    share: bytes | None = None  # packed pieces to read in place of its own shards, if the epoch began on other hardware
-
-    def __post_init__(self) -> None:
-        if isinstance(self.share, list):  # Format 3 has the pieces unpacked.
-            object.__setattr__(self, "share", pack_pieces(self.share))
+    pieces: bytes | None = None  # packed, to read in place of its own shards if the epoch began on other hardware
 
 
 @dataclass(frozen=True)

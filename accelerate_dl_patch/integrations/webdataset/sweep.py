@@ -15,19 +15,12 @@ from typing import Any, Protocol
 
 import torch
 
+from ...checkpoint.remainder import unpack_pieces
 from ...messages import warn_once
 from ...state import rng
 from .plan import PipelinePlan, arguments_of, given_generator, is_shuffle, name_of
 from .shards import buffer_sizes, next_seed, own_shards
-from .state import (
-    BEFORE_ALL_SHARDS,
-    ShuffleState,
-    SweepState,
-    pack_generator,
-    restore_generator,
-    unpack_pieces,
-    unpack_spans,
-)
+from .state import BEFORE_ALL_SHARDS, ShuffleState, SweepState, pack_generator, restore_generator, unpack_spans
 from .tar import TarReader, read_again
 from .user_code import UserCode
 
@@ -126,7 +119,7 @@ class Sweep:
         self._user_code = user_code
         self._saved = saved
         self.seeds = saved.shard_seeds if saved else [next_seed(stage) for stage in plan.shard_stages]
-        self._share = saved.share if saved else None
+        self._share = saved.pieces if saved else None
         pieces = own_shards(plan, self.seeds) if self._share is None else unpack_pieces(self._share)
         self._tar = TarReader(plan, pieces, saved.tar if saved else BEFORE_ALL_SHARDS)
         self._given: list[Any] = []  # the packed span of each sample since `take_given`, or None if it has none

@@ -259,6 +259,6 @@ def has_guests(saved: LoaderState | None, workers: int) -> bool:
 
 
 def _can_be_a_guest(state: PipelineState) -> bool:
-    knows_its_shards = state.sweep is None or state.sweep.share is not None
+    knows_its_shards = state.sweep is None or state.sweep.pieces is not None
     has_own_generators = state.carry_over.rng is not None  # unlike a training process that reads for itself
     return knows_its_shards and has_own_generators
