@@ -18,7 +18,7 @@ from .process import process_rank
 logger = logging.getLogger("accelerate_dl_patch")
 _warned: set[str] = set()
 # Since the latest load:
-_explanations: list[str] = []
+_causes: list[str] = []
 _informed: set[str] = set()
 
 
@@ -58,16 +58,16 @@ def warn_once(message: str, *, any_rank: bool = False) -> None:
         warnings.warn(message, PatchWarning, stacklevel=2)
 
 
-def explain(cause: str, *, any_rank: bool = False) -> None:
+def warn_inexact(cause: str, *, any_rank: bool = False) -> None:
     """Warn of something that makes the present resume inexact."""
-    _explanations.append(cause)
+    _causes.append(cause)
     warn_once(cause, any_rank=any_rank)
 
 
-def warn_unless_explained(symptom: str) -> None:
+def warn_of_symptom(symptom: str) -> None:
     """Warn of what an inexact resume looks like on this rank, unless the user has been told its cause."""
-    if not _explanations:
-        _explanations.append(symptom)
+    if not _causes:
+        _causes.append(symptom)
         warn_once(symptom, any_rank=True)
 
 
@@ -80,7 +80,7 @@ def script_line() -> str:
 
 
 def begin_resume() -> None:
-    _explanations.clear()
+    _causes.clear()
     _informed.clear()
 
 

@@ -54,7 +54,7 @@ class Resume:
     borrowed: bool = False  # whether another rank saved it, in which case it is not `exact`
     same_data: bool = True  # False only between epochs, where the data may change
     resized_from: Layout | None = None  # if a step now means other samples
-    needs: frozenset[int] = field(default_factory=frozenset)  # the ranks whose `Position.outline` is not enough
+    needs: frozenset[int] = field(default_factory=frozenset)  # the ranks whose `Position.summary` is not enough
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ def _inside_epoch(resume: Resume, saved: Saved, before: Layout, layout: Layout, 
         except IncompatibleError as error:
             raise IncompatibleError(f"{described}, and {error}") from error
         needs = resume.needs | share.ranks
-        return replace(resume, position=share.position, exact=share.exact, needs=needs, reason=share.doubt)
+        return replace(resume, position=share.position, exact=share.exact, needs=needs, reason=share.warning)
 
     if layout.mode == BY_THE_DATA and _any_needs_others(saved, layout):
         resume = replace(resume, position=replace(resume.position, needs_others=True))
@@ -180,7 +180,7 @@ def _check_samples(saved: Saved, layout: Layout, policy: _Policy) -> None:
         if position is None or position.layout is None or not position.lacks_samples:
             continue
         cursor = streams.cursor_of(position)
-        was_resharded = cursor is not None and cursor.lanes is not None
+        was_resharded = cursor is not None and cursor.shards is not None
         is_resized = bool(_changed(position.layout, layout) & _SIZES)
         if was_resharded or (is_resized and policy.state_holds_layout):
             raise IncompatibleError(
@@ -206,16 +206,16 @@ def _serves_this_rank(resume: Resume, saved: Saved, before: Layout, layout: Layo
     only_receives = layout.mode == DISPATCHED and layout.rank > 0
     if only_receives or _serves_all_ranks(before):
         return True
-    # Once ranks have fed each other, one can get back to its place only if all retrace those steps with it.
-    all_must_replay = resume.position.traded and None in saved.values()
+    # Once ranks have fed each other, one can get back to its place only if all replay those steps with it.
+    all_must_replay = resume.position.rebalanced and None in saved.values()
     return not resume.borrowed and not all_must_replay
 
 
 def _replay(resume: Resume, saved: Saved, before: Layout, layout: Layout) -> Resume:
     """A rank reads a part of its own, and has no position in it."""
-    if any(map(shards.was_redealt, saved.values())):
+    if any(map(shards.was_resharded, saved.values())):
         raise IncompatibleError("the epoch began on other hardware, and a rank's position in it is not there")
-    if resume.position.traded and None not in saved.values():  # The others would not know that they have to replay.
+    if resume.position.rebalanced and None not in saved.values():  # The others would not know that they have to replay.
         raise IncompatibleError(f"the rank was {before.rank} and is {layout.rank}")
     position = replace(resume.position.without_place(), carry_over=None, layout=layout)
     reason = "not every rank has saved its position in its own part of the data"

@@ -138,7 +138,7 @@ class SamplesFile(NamedTuple):
     """What a position file says of the file with the whole position."""
 
     checksum: str
-    outline: Position
+    summary: Position
 
 
 @dataclass(frozen=True)
@@ -219,12 +219,12 @@ class Save:
         public = private if public_run is None else shared | {"run": encoding.encode(stored.as_plain(public_run))}
         for loader, position in positions.items():
             published = without_samples(position)
-            body = public | {"position": stored.to_dict(published)}
+            body = public | {"position": stored.to_dict(published), "summary": None}
             if published is position and public_run is None:
                 self._bodies[loader] = _Bodies(body, None)
             else:
-                body["outline"] = stored.to_dict(position.outline())
-                self._bodies[loader] = _Bodies(body, private | {"position": stored.to_dict(position)})
+                body["summary"] = stored.to_dict(position.summary())
+                self._bodies[loader] = _Bodies(body, private | {"position": stored.to_dict(position), "summary": None})
 
     def begin(self) -> None:
         """From here until `finish`, the folder does not count as complete."""
@@ -300,7 +300,7 @@ def parse(file: IO[bytes], path: Path) -> PositionFile:
     file.seek(body_start)
     try:
         body = encoding.read(file)
-        return _from_body(body if header.format == stored.FORMAT else migrate.position_file(body))
+        return _from_body(body if "summary" in body else migrate.position_file(body))
     except Exception as error:
         raise CheckpointError(
             f"{path} holds objects that cannot be loaded safely. Call torch.serialization.add_safe_globals with the "
@@ -319,7 +319,7 @@ def _from_body(body: dict[str, Any]) -> PositionFile:
         processes=int(body["processes"]),
         run=run,
         save=body["save"] and SaveId.from_stored(body["save"]),
-        samples=SamplesFile(str(body["samples"]), stored.from_dict(body["outline"])) if "samples" in body else None,
+        samples=SamplesFile(str(body["samples"]), stored.from_dict(body["summary"])) if "samples" in body else None,
     )
 
 

@@ -28,7 +28,7 @@ def _lost_in(record: Any) -> Iterator[str]:
         if isinstance(value, Attributes):
             yield from value.lost
     for worker in getattr(record, "workers", ()):
-        for snapshot in (worker.start, worker.anchor) if isinstance(worker, WorkerState) else (worker,):
+        for snapshot in (worker.start, worker.snapshot) if isinstance(worker, WorkerState) else (worker,):
             if snapshot is not None and snapshot.is_whole:
                 objects = thaw(snapshot, WorkerSnapshot)
                 yield from (*objects.lost, *_lost_in(objects))

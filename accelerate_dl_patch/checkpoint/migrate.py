@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .layout import BY_THE_DATA, STREAM, UNRECORDED
-from .remainder import pack_pieces
+from .remainder import pack_ranges
 
 Stored = dict[str, Any]
 
@@ -20,17 +20,21 @@ _MOST_LOADERS = 2**20
 
 # For each record: its old keys, and the fields that they stand for.
 _RENAMED = {
-    "Position": {"carry": "carry_over", "under_way": "in_epoch"},
+    "Position": {"carry": "carry_over", "under_way": "in_epoch", "traded": "rebalanced"},
     "InEpoch": {"place": "cursor", "feed": "padding"},
     "WorkerSnapshot": {"drift": "attributes"},
     "IndexedStart": {"readers": "workers"},
-    "IndexedCursor": {"readers": "workers", "order_tape": "order_log", "read_tape": "read_log"},
+    "IndexedCursor": {"readers": "workers", "order_tape": "order_log", "read_tape": "read_log", "anchor": "snapshot"},
     "IndexedCarryOver": {"readers": "workers"},
-    "StreamCursor": {"readers": "workers", "tape": "rng_log"},
+    "StreamCursor": {"readers": "workers", "tape": "rng_log", "lanes": "shards"},
+    "ReshardedPart": {"lanes": "shards"},
+    "MixState": {"lanes": "shards"},
     "StreamCarryOver": {"readers": "workers"},
     "AdaptedHistory": {"drift": "attributes"},
-    "SweepState": {"share": "pieces"},
-    "AdaptedCursor": {"mark": "place", "tape": "rng_log"},
+    "AdaptedCursor": {"mark": "place", "tape": "rng_log", "is_redealt": "is_resharded"},
+    "Remainder": {"pieces": "ranges", "obstacle": "incompatibility"},
+    "PipelineState": {"outline": "summary"},
+    "SweepState": {"share": "ranges"},
 }
 
 
@@ -48,9 +52,9 @@ def _worker_snapshot(stored: Stored) -> Stored:
 
 
 def _sweep_state(stored: Stored) -> Stored:
-    """Of a WebDataset that was resized. Format 3 has its pieces unpacked."""
-    pieces = stored.get("pieces")
-    return stored | {"pieces": pack_pieces(pieces)} if isinstance(pieces, list) else stored
+    """Of a WebDataset that was resized. Format 3 has its ranges unpacked."""
+    ranges = stored.get("ranges")
+    return stored | {"ranges": pack_ranges(ranges)} if isinstance(ranges, list) else stored
 
 
 _CONVERTED: dict[str, Callable[[Stored], Stored]] = {
@@ -68,7 +72,9 @@ def record(name: str, stored: Mapping[str, Any]) -> Stored:
 
 def position_file(body: Stored) -> Stored:
     """It gives the number of the loaders in place of their numbers, and not the id of its save."""
-    return body | {"loaders": list(range(min(body["loaders"], _MOST_LOADERS))), "save": None}
+    loaders = body["loaders"]
+    numbers = list(range(min(loaders, _MOST_LOADERS))) if type(loaders) is int else loaders
+    return {"save": None, "summary": body.get("outline")} | body | {"loaders": numbers}
 
 
 def completion_record(stored: Stored) -> Stored:

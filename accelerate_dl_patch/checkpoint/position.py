@@ -85,7 +85,7 @@ class Position:
     carry_over: CarryOver | None = None
     in_epoch: InEpoch | None = None
     nested_epochs: int = 0  # Each whole pass inside the loop has counted as an epoch too, as on stock.
-    traded: bool = False  # whether a rank had run out of data, and others fed it
+    rebalanced: bool = False  # whether a rank had run out of data, and others fed it
     needs_others: bool = True  # False if every rank was known to have a batch of its own for the next step
     lacks_samples: bool = False  # whether the cursor is a mere count, because its states were left out of this copy
     # What was seen of the script's loop:
@@ -126,11 +126,11 @@ class Position:
             in_epoch = replace(in_epoch, start=start, cursor=cursor, padding=None)
         return replace(self, in_epoch=in_epoch, carry_over=self.carry_over and self.carry_over.replayable())
 
-    def outline(self) -> "Position":
+    def summary(self) -> "Position":
         """A summary without the bulky states: enough to decide a resume by, and cheap to send to every rank."""
         in_epoch = self.in_epoch
         if in_epoch is not None:
-            cursor = in_epoch.cursor and in_epoch.cursor.outline()
+            cursor = in_epoch.cursor and in_epoch.cursor.summary()
             in_epoch = replace(in_epoch, rng=(), start=None, cursor=cursor, padding=None)
         return replace(self, in_epoch=in_epoch, carry_over=None)
 

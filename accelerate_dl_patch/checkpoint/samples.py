@@ -54,12 +54,12 @@ def _is_public(snapshot: Snapshot | None) -> bool:
     return snapshot.is_whole and not snapshot.parts and _is_counters(snapshot.thaw())
 
 
-def _is_public_anchor(anchor: Snapshot | None) -> bool:
-    if anchor is None:
+def _is_public_snapshot(snapshot: Snapshot | None) -> bool:
+    if snapshot is None:
         return True
-    if not anchor.is_whole or anchor.parts:
+    if not snapshot.is_whole or snapshot.parts:
         return False
-    worker = thaw(anchor, WorkerSnapshot)
+    worker = thaw(snapshot, WorkerSnapshot)
     has_public_collator = _public(worker.collator) is worker.collator
     return has_public_collator and _is_counters(worker.dataset) and _is_counters(worker.iterator)
 
@@ -118,7 +118,7 @@ def _samplers(attributes: Attributes) -> Attributes:
 
 
 def _fetcher(snapshot: Snapshot | None) -> Snapshot | None:
-    if snapshot is None or _is_public_anchor(snapshot):
+    if snapshot is None or _is_public_snapshot(snapshot):
         return snapshot
     if not snapshot.is_whole:
         return None
@@ -139,11 +139,11 @@ def _indexed_carry_over(carry_over: IndexedCarryOver) -> IndexedCarryOver:
 
 
 def _stream_cursor(cursor: StreamCursor) -> StreamCursor:
-    keeps_anchors = all(_is_public_anchor(state.anchor) for state in cursor.workers)
+    keeps_snapshots = all(_is_public_snapshot(state.snapshot) for state in cursor.workers)
 
     def public(state: WorkerState) -> WorkerState:
         start = _inherited(state.start)
-        return _with(state, head=None, start=start) if keeps_anchors else WorkerState(state.samples, start=start)
+        return _with(state, head=None, start=start) if keeps_snapshots else WorkerState(state.samples, start=start)
 
     return _with(cursor, workers=_each(public, cursor.workers))
 
@@ -154,7 +154,7 @@ def _inherited(snapshot: Snapshot | None) -> Snapshot | None:
         return None
     worker = thaw(snapshot, WorkerSnapshot)
     ending = worker.ending
-    if ending is not None and not _is_public_anchor(ending.state.anchor):
+    if ending is not None and not _is_public_snapshot(ending.state.snapshot):
         ending = ending._replace(state=WorkerState(ending.state.samples))
     public = _with(worker, attributes=_public(worker.attributes), collator=_public(worker.collator), ending=ending)
     return snapshot if public is worker else freeze(public)
@@ -165,8 +165,8 @@ def _inherited(snapshot: Snapshot | None) -> Snapshot | None:
 
 def _history(history: AdaptedHistory, epochs: int) -> AdaptedHistory:
     """In place of the library's state, the `epochs` that led to it are read again."""
-    if history.origin is not None and not _is_public(history.origin.anchor):
-        history = replace(history, origin=history.origin._replace(anchored=0, anchor=None))
+    if history.origin is not None and not _is_public(history.origin.snapshot):
+        history = replace(history, origin=history.origin._replace(snapshot_at=0, snapshot=None))
     if _is_public(history.between):
         return history
     return replace(history, between=None, passes=tuple((epoch, None) for epoch in range(epochs)))
@@ -178,5 +178,5 @@ _PUBLIC_FORMS: dict[type, Callable[[Any], Any]] = {
     IndexedCarryOver: _indexed_carry_over,
     StreamCursor: _stream_cursor,
     StreamCarryOver: lambda carry_over: _with(carry_over, workers=_each(_inherited, carry_over.workers)),
-    AdaptedCursor: lambda cursor: cursor if _is_public(cursor.place.anchor) else cursor.replayable(),
+    AdaptedCursor: lambda cursor: cursor if _is_public(cursor.place.snapshot) else cursor.replayable(),
 }

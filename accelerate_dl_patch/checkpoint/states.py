@@ -22,11 +22,11 @@ Snapshots = tuple[Snapshot | None, ...]  # of a `WorkerSnapshot` for each worker
 
 
 class WorkerState(NamedTuple):
-    """Where one worker's copy of a stream is. The samples after `anchored` have to be read again."""
+    """Where one worker's copy of a stream is. The samples after `snapshot_at` have to be read again."""
 
     samples: int = 0
-    anchored: int = 0
-    anchor: Snapshot | None = None  # the `WorkerSnapshot` after `anchored` samples
+    snapshot_at: int = 0
+    snapshot: Snapshot | None = None  # the `WorkerSnapshot` after `snapshot_at` samples
     head: Snapshot | None = None  # the first step's samples, which pad the last one
     start: Snapshot | None = None  # the `WorkerSnapshot` that this copy inherited from earlier epochs
 
@@ -72,7 +72,7 @@ class IndexedStart:
 
 
 @dataclass(frozen=True)
-class SamplerAnchor:
+class SamplerSnapshot:
     """A sampler's own `state_dict()`, from shortly before a cursor."""
 
     state: Snapshot
@@ -91,14 +91,14 @@ class IndexedCursor:
     turn: int  # the worker that loads the next batch
     order_log: list[LogEntry]
     read_log: list[LogEntry]
-    anchor: SamplerAnchor | None = None
+    snapshot: SamplerSnapshot | None = None
 
     can_seek = True  # by the count alone
 
     def replayable(self) -> "IndexedCursor":
-        return replace(self, workers=(), anchor=None)
+        return replace(self, workers=(), snapshot=None)
 
-    def outline(self) -> None:
+    def summary(self) -> None:
         """No rank needs any of another's."""
 
 
@@ -116,7 +116,7 @@ class IndexedCarryOver:
 # Streams
 
 
-class Lane(NamedTuple):
+class LogicalShard(NamedTuple):
     """The samples that one worker of one rank began the epoch with. On other hardware, someone else reads on."""
 
     split: str | None  # `Layout.split`; None for the whole stream
@@ -129,14 +129,14 @@ class Lane(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inheritance:
-    """A lane as it was when it changed hands: inside the state of the worker that was reading it."""
+class ReshardedPart:
+    """A logical shard as it was when it changed hands: inside the state of the worker that was reading it."""
 
-    lanes: tuple[Lane, ...]  # all of that worker's
+    shards: tuple[LogicalShard, ...]  # all of that worker's
     index: int  # which of them is meant
-    is_mixed: bool  # whether that worker had itself taken over its lanes
+    is_mixed: bool  # whether that worker had itself taken over its logical shards
     state: WorkerState
-    # What it takes to read on from the state's anchor as that worker did:
+    # What it takes to read on from the state's snapshot as that worker did:
     batch_size: int
     shares: int
     rng: RngState
@@ -148,12 +148,12 @@ class Inheritance:
 
 @dataclass(frozen=True)
 class MixState:
-    """The `state_dict()` of lanes that fill batches together."""
+    """The `state_dict()` of logical shards that fill batches together."""
 
-    inherited: tuple[Inheritance, ...] = ()  # until the first anchor of their own
-    lanes: tuple[WorkerState, ...] = ()
+    inherited: tuple[ReshardedPart, ...] = ()  # until the first snapshot of their own
+    shards: tuple[WorkerState, ...] = ()
     ended: tuple[bool, ...] = ()
-    files: tuple[frozenset[int] | None, ...] = ()  # of each lane; None for all that it began with
+    files: tuple[frozenset[int] | None, ...] = ()  # of each logical shard; None for all that it began with
     turn: int = 0
     given: int = 0  # samples, in this turn
 
@@ -177,19 +177,19 @@ class StreamCursor:
     rng_log: list[LogEntry]
     # These two are set if the epoch began on other hardware. Each of `workers` then stands for one of that time.
     began_with_workers: int | None = None
-    lanes: tuple[tuple[Lane, ...], ...] | None = None  # what each of `workers` reads, if the ranks have changed
+    shards: tuple[tuple[LogicalShard, ...], ...] | None = None  # that each reads, if the ranks have changed
 
     @property
     def can_seek(self) -> bool:
-        return any(state.anchor for state in self.workers)
+        return any(state.snapshot for state in self.workers)
 
     def replayable(self) -> "StreamCursor":
-        if self.lanes is not None:  # Their samples were counted only from where they changed hands.
+        if self.shards is not None:  # Their samples were counted only from where they changed hands.
             raise CheckpointError("A stream that has changed hands in mid-epoch cannot be replayed.")
         return replace(self, workers=tuple(WorkerState(state.samples) for state in self.workers))
 
-    def outline(self) -> "StreamCursor":
-        counts = tuple(WorkerState(state.samples, state.anchored) for state in self.workers)
+    def summary(self) -> "StreamCursor":
+        counts = tuple(WorkerState(state.samples, state.snapshot_at) for state in self.workers)
         return replace(self, workers=counts, rng_log=[])
 
 
@@ -210,8 +210,8 @@ class StreamCarryOver:
 
 class AdaptedPlace(NamedTuple):
     batches: int = 0
-    anchored: int = 0  # batches read when `anchor` was taken
-    anchor: Snapshot | None = None  # the library's own state
+    snapshot_at: int = 0  # batches read when `snapshot` was taken
+    snapshot: Snapshot | None = None  # the library's own state
     is_end: bool = False
 
 
@@ -236,17 +236,17 @@ class AdaptedCursor:
     rng_log: list[LogEntry]
     samples: None = None  # The patch sees only batches.
     remainder: Remainder | None = None  # if the adapter can name it
-    is_redealt: bool = False  # whether the epoch began with other ranks, workers or batch sizes
+    is_resharded: bool = False  # whether the epoch began with other ranks, workers or batch sizes
 
     @property
     def can_seek(self) -> bool:
-        return self.place.anchor is not None
+        return self.place.snapshot is not None
 
     def replayable(self) -> "AdaptedCursor":
-        return replace(self, place=self.place._replace(anchored=0, anchor=None))
+        return replace(self, place=self.place._replace(snapshot_at=0, snapshot=None))
 
-    def outline(self) -> "AdaptedCursor":
-        return replace(self.replayable(), rng_log=[], remainder=self.remainder and self.remainder.outline())
+    def summary(self) -> "AdaptedCursor":
+        return replace(self.replayable(), rng_log=[], remainder=self.remainder and self.remainder.summary())
 
 
 Start = IndexedStart | StreamStart | AdaptedHistory

@@ -14,7 +14,7 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 
 from ..errors import CheckpointError
-from ..messages import explain, warn_once
+from ..messages import warn_inexact, warn_once
 from .encoding import from_bytes
 from .layout import DISPATCHED, Layout
 from .position import Position
@@ -78,7 +78,7 @@ def _check_random_state(path: Path) -> None:
     except Exception as error:
         if not _is_whole_archive(path):
             raise CheckpointError(f"{path} is damaged. Use an earlier checkpoint, or delete the file.") from error
-        explain(
+        warn_inexact(
             f"torch cannot load {path} safely, perhaps because another version of NumPy wrote it. As on stock, random "
             "draws will differ from the saved run's. To keep them, resume with that run's versions.",
             any_rank=True,

@@ -75,7 +75,7 @@ def patched_write(stock: Function) -> Function:
 # Loading
 
 
-class _Slot:
+class _TreeEntry:
     """The place of one loader, or of its state, in the tree that is being loaded."""
 
     def __init__(self, parent: Any, key: Any, path: str) -> None:
@@ -131,13 +131,13 @@ def _as_stock_state(flat: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _slots_in(tree: Any, prefix: str = "") -> Iterator[_Slot]:
+def _slots_in(tree: Any, prefix: str = "") -> Iterator[_TreeEntry]:
     """DCP names a value by the keys and indices that lead to it, joined by dots."""
     if not isinstance(tree, (MutableMapping, list)):
         return
     for key, value in enumerate(tree) if isinstance(tree, list) else tree.items():
         if isinstance(value, Loader) or stored.is_position(value):
-            yield _Slot(tree, key, f"{prefix}{key}")
+            yield _TreeEntry(tree, key, f"{prefix}{key}")
         else:
             yield from _slots_in(value, f"{prefix}{key}.")
 

@@ -1,7 +1,7 @@
 """`torchdata.nodes`.
 
 Its `Loader` has `state_dict` and `load_state_dict`, so the defaults of `LoaderAdapter` do most of the work. This file
-adds two things. It finds the batch size, which is set in a node and not in the loader. And it mends two flags that a
+adds two things. It finds the batch size, which is set in a node and not in the loader. And it corrects two flags that a
 restore leaves wrong, with which a resumed run would repeat an epoch.
 """
 

@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from ..loaders.base import Loader, starting_at
 from ..loaders.core import LoaderCore
-from ..messages import explain, warn_once
+from ..messages import warn_inexact, warn_once
 from ..patches import Function, Patch, PatchGroup
 
 _adapters: "WeakSet[Any]" = WeakSet()  # that are in use
@@ -80,7 +80,7 @@ def skip(adapter: Any, micro_batches: int) -> Any:
     if rest and loaded is not None and loaded.position.step == batches + 1:
         # The position's last batch has to be read again, even if it ended its epoch, and that is no repetition.
         loader.iteration = loaded.position.epoch
-        core.steer(loaded.position.step)
+        core.override_step(loaded.position.step)
     adapter.iter = iter(starting_at(loader, batches))
     adapter.micro_batches.clear()
     for _ in islice(adapter, rest):
@@ -99,7 +99,7 @@ def parts_under(trainer: Any) -> int:
 def on_trainer_resume(loader: Loader, lost_parts: int) -> None:
     _resumed_by_trainer.add(loader.patch_core)
     if lost_parts:
-        explain(
+        warn_inexact(
             "This checkpoint lies in the middle of a batch that sequence parallelism has cut into micro-batches. The "
             f"run goes on with the next batch, and leaves out the last {lost_parts} of this one. To resume exactly, "
             "make save_steps times gradient_accumulation_steps a multiple of sp_size."

@@ -29,7 +29,7 @@ from ..sources.epochs import Reach
 from ..state import rng
 from . import sites
 from .core import LoaderCore
-from .habits import note_compiled_training
+from .observer import note_compiled_training
 from .passes import Pass, Plan
 from .sites import Opener
 from .spread import Spread
@@ -160,13 +160,13 @@ class Loader(Facade):
         feed = current.feed
         current.start(core.spread.common_seed())
         while not current.finished:
-            step = current.rerun_step() if current.step < current.rerun_until else feed.step()
+            step = current.replay_step() if current.step < current.replay_until else feed.step()
             if step is None:
                 current.finished = current.step > 0
                 progress.advance(current)
                 break
-            batch, keep, is_last, remainder = step
-            current.keep = keep
+            batch, valid_fraction, is_last, remainder = step
+            current.valid_fraction = valid_fraction
             current.finished = is_last
             current.step += 1
             if progress.latest is not current:
@@ -192,7 +192,7 @@ class Loader(Facade):
             lookahead = previous.feed.lookahead
         feed = core.spread.feed(source, lookahead, plan, self._drop_last)
         # Every rank has to take part, whether it resumes or not. One that does keeps the draws that it has loaded.
-        with rng.Rerun(rng.capture()).active() if plan.resume else nullcontext():
+        with rng.Replay(rng.capture()).active() if plan.resume else nullcontext():
             self._synchronize()
         reach = Reach.ALL_BEHIND if core.has_been_told_an_epoch else Reach.AS_STOCK
         source.set_epoch(core.progress.iteration, reach)

@@ -15,13 +15,13 @@ from ..checkpoint.layout import Layout
 from ..checkpoint.losses import warn_of_losses
 from ..checkpoint.position import Position, Saved
 from ..errors import CheckpointError, IncompatibleError
-from ..messages import explain
+from ..messages import warn_inexact
 from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources.adapted.source import AdaptedSource
 from ..sources.contract import Source
-from .habits import note_compiled_training, watch_optimizers
 from .loaded import Loaded
+from .observer import note_compiled_training, watch_optimizers
 from .passes import Pass
 from .progress import Progress
 from .resume import Resumer
@@ -58,12 +58,12 @@ class LoaderCore:
         if current is None:
             self.finish_load()
             fresh = Position(self.progress.iteration, layout=self.layout, carry_over=self.source.carry_over())
-            return lambda: progress.with_habits(fresh, None)
+            return lambda: progress.with_observations(fresh, None)
         later = current.position_later()
 
         def position() -> Position:
             whole = replace(later(), layout=self.layout, carry_over=self.source.carry_over())
-            return progress.with_habits(whole, current)
+            return progress.with_observations(whole, current)
 
         return position
 
@@ -125,17 +125,17 @@ class LoaderCore:
             self.finish_load()
         self.resumer.arm(loaded)
         if resume.outcome is Outcome.RESTART:
-            explain(
+            warn_inexact(
                 f"The checkpoint does not fit this loader ({resume.reason}), so epoch {position.epoch} starts again."
             )
         elif resume.outcome is Outcome.REPLAY:
-            explain(
+            warn_inexact(
                 f"In this checkpoint {resume.reason}, so the epoch is read again up to step {position.step}, and its "
                 "random draws may differ. To resume at once and exactly, save on all ranks.",
                 any_rank=True,
             )
         elif resume.outcome is Outcome.SEEK and resume.reason and position.trains is not False:
-            explain(f"This checkpoint may not resume exactly: {resume.reason}.", any_rank=True)
+            warn_inexact(f"This checkpoint may not resume exactly: {resume.reason}.", any_rank=True)
 
     @property
     def is_armed(self) -> bool:
@@ -153,11 +153,11 @@ class LoaderCore:
             self.resumer.loaded.is_stateful = True
             self.resumer.loaded.skips_by_hand = skips_by_hand
 
-    def steer(self, step: int | None, window: int | None = None) -> None:
+    def override_step(self, step: int | None, window: int | None = None) -> None:
         """After a load, for a caller that knows its place. It calls the position `step`, and cannot miss it."""
         self.resumer.check = None
         if self.resumer.loaded is not None:
-            self.resumer.loaded.steer(step, window)
+            self.resumer.loaded.override_step(step, window)
 
     def finish_load(self) -> None:
         """Give the source the carry-over of the latest load, if it has yet to get that."""
@@ -177,7 +177,7 @@ class LoaderCore:
         if current is None or not self.source.traits.knows_padding:
             return None
         if current.last_rows is None:
-            return RealRows(current.keep)
+            return RealRows(current.valid_fraction)
         layout = self.layout
         usual = (layout.samples_per_step or 0) // layout.world
-        return RealRows(current.keep, (usual, current.last_rows) if current.last_rows < usual else None)
+        return RealRows(current.valid_fraction, (usual, current.last_rows) if current.last_rows < usual else None)

@@ -15,17 +15,17 @@ from accelerate.state import GradientState
 from ..checkpoint.decide import Outcome, Resume
 from ..checkpoint.layout import Layout
 from ..checkpoint.position import Position, Totals
-from ..ranks.attendance import ENTER_THE_LOOP
+from ..ranks.peers import ENTER_THE_LOOP
 from ..ranks.rendezvous import Call, script_rendezvous
 from ..settings import settings
 from ..sources.contract import Source
 from . import sites
-from .habits import MOST_WINDOW
+from .observer import MOST_WINDOW
 from .passes import Pass, Plan, StandIns
 from .sites import Opener
 
 
-class Claim(NamedTuple):
+class SkipClaim(NamedTuple):
     """Where a script believes that it is."""
 
     epoch: int
@@ -49,9 +49,9 @@ def estimated_totals(position: Position, accumulation: int) -> Totals:
     return Totals(position.epoch * length + position.step, updates, epoch_updates, accumulation, length)
 
 
-def claims_for(position: Position, totals: Totals, accumulation: int, scale: float) -> set[Claim]:
+def claims_for(position: Position, totals: Totals, accumulation: int, scale: float) -> set[SkipClaim]:
     """`accumulation` is this run's."""
-    claims = {Claim(position.epoch, count) for count in converted(position.step, scale)}
+    claims = {SkipClaim(position.epoch, count) for count in converted(position.step, scale)}
     # Then a count below the saved step may well be right, and must not be taken for a miscount.
     is_ahead_of_training = position.loop.lead > 0 or (position.finished and position.untrained > 0)
     if not totals.batches or is_ahead_of_training:
@@ -61,12 +61,12 @@ def claims_for(position: Position, totals: Totals, accumulation: int, scale: flo
     of_this_epoch = {totals.epoch_updates * factor for factor in factors}
     of_all_epochs = {totals.batches, *(totals.updates * factor for factor in factors)}
     for number in of_this_epoch - {0} if position.step else ():
-        claims |= {Claim(position.epoch, count) for count in converted(number, scale)}
+        claims |= {SkipClaim(position.epoch, count) for count in converted(number, scale)}
     for number in of_all_epochs:
         for count in converted(number, scale):
             if count not in lengths:  # That asks for the rest of an epoch that is over.
-                claims.add(Claim(position.next_epoch, count))
-            claims |= {Claim(*divmod(count, each)) for each in _rounded(lengths, factors)}
+                claims.add(SkipClaim(position.next_epoch, count))
+            claims |= {SkipClaim(*divmod(count, each)) for each in _rounded(lengths, factors)}
     return claims
 
 
@@ -95,7 +95,7 @@ class Loaded:
 
         self.step = position.step  # as the script counts it
         self._untrained = position.untrained if position.is_mid_epoch and self._scale == 1 else 0
-        self._is_steered = False
+        self._is_overridden = False
         self.is_stateful = resume.continues
         # Whatever the script calls its next pass, such a source goes on at the position.
         self.ignores_epochs = (
@@ -120,19 +120,19 @@ class Loaded:
     def restore_source(self, is_new_load: bool) -> None:
         self.source.restore(self.resume, self._registered, is_new_load)
 
-    def steer(self, step: int | None, window: int | None) -> None:
+    def override_step(self, step: int | None, window: int | None) -> None:
         """For a caller that knows its place: it calls the position `step`, and means every count as it says it."""
         self.step = self.step if step is None else step
         self.window = window or self.window
         self._untrained = 0
-        self._is_steered = True
+        self._is_overridden = True
         self._claims = set()
         self.is_for_skips_only = False
 
     @property
     def counts(self) -> set[int]:
         """The saved step itself, before and after a resize."""
-        return {self.step} if self._is_steered else converted(self.step, self._scale)
+        return {self.step} if self._is_overridden else converted(self.step, self._scale)
 
     # What kind of pass it is
 
@@ -140,7 +140,7 @@ class Loaded:
         if self.skips_by_hand is not None:
             return True
         known = self.position.loop.sites
-        return not self._is_steered and any(sites.is_at(stack, site) for stack in opener for site in known)
+        return not self._is_overridden and any(sites.is_at(stack, site) for stack in opener for site in known)
 
     def note_claim(self, asked: int | None, is_loop: bool) -> None:
         """A script that has miscounted its step may have miscounted its epoch with it."""
@@ -148,7 +148,7 @@ class Loaded:
         if self.is_epoch_named:
             is_claim = asked is not None or (is_loop and self.epoch > position.next_epoch)
             is_saved_epoch = self.epoch in (position.epoch, position.next_epoch)
-            if is_claim and not is_saved_epoch and Claim(self.epoch, asked or 0) in self._claims:
+            if is_claim and not is_saved_epoch and SkipClaim(self.epoch, asked or 0) in self._claims:
                 self.epochs_behind = max(self.epoch - position.next_epoch, 0)
                 self.epoch = position.next_epoch
         elif asked is not None and not self._is_right(asked):
@@ -211,22 +211,22 @@ class Loaded:
         if self.is_stateful:
             stand_ins = self._stand_ins(self.step, fills_window=bool(self.skips_by_hand))
             return replace(self._at(self.step), stand_ins=stand_ins if is_loop else None)
-        goal = self.step - self._untrained
-        stand_ins = self._stand_ins(goal, fills_window=True)
+        target = self.step - self._untrained
+        stand_ins = self._stand_ins(target, fills_window=True)
         if not is_loop or stand_ins is None or self._needs_the_top():
             return self._at(0)
-        return replace(self._at(goal), stand_ins=stand_ins._replace(end=position.loop.cap))
+        return replace(self._at(target), stand_ins=stand_ins._replace(end=position.loop.cap))
 
     def _new_pass(self, asked: int | None) -> Plan:
         plan = Plan.from_top(asked)
         return replace(plan, resume=self.resume, seek=True, goes_on=True) if self.ignores_epochs else plan
 
-    def is_steered_by_script(self) -> bool:
-        return self.position.is_mid_epoch and self.source.is_steered_by_script(self.position.in_epoch)
+    def is_overridden_by_script(self) -> bool:
+        return self.position.is_mid_epoch and self.source.is_overridden_by_script(self.position.in_epoch)
 
     def _needs_the_top(self) -> bool:
         """Whether the script has told the sampler or the stream where to start, or keeps the pass to repeat it."""
-        own = self.is_steered_by_script() or sites.is_cached_by_cycle()
+        own = self.is_overridden_by_script() or sites.is_cached_by_cycle()
         rendezvous = script_rendezvous()
         if rendezvous is None:
             return own
@@ -235,14 +235,14 @@ class Loaded:
         return met is None or any(met.result)
 
     def _skip(self, asked: int) -> Plan:
-        goal = self.step - self._untrained
+        target = self.step - self._untrained
         if self._is_right(asked) or not self._means_the_position(asked):
             return self._at(asked)
         # It may be right after all, for a script that drops the rest by itself.
-        return replace(self._at(goal), stand_ins=self._stand_ins(goal, fills_window=False, skipped=asked))
+        return replace(self._at(target), stand_ins=self._stand_ins(target, fills_window=False, skipped=asked))
 
-    def _stand_ins(self, goal: int, fills_window: bool, skipped: int = 0) -> StandIns | None:
-        count = max(self.counts) - (self.step - goal) - skipped
+    def _stand_ins(self, target: int, fills_window: bool, skipped: int = 0) -> StandIns | None:
+        count = max(self.counts) - (self.step - target) - skipped
         can_tell = 0 < self.window <= min(count, MOST_WINDOW)
         is_wanted = self.position.is_mid_epoch and self.skips_by_hand is not False
         return StandIns(count, self.window, fills_window) if can_tell and is_wanted else None
@@ -254,7 +254,7 @@ class Loaded:
         beyond = self._steps_beyond(step)
         if beyond >= 0 and position.in_epoch is not None:
             return Plan(step, resume, seek=True, advance=beyond)
-        if beyond >= 0 and resume.outcome is Outcome.REPLAY and not position.traded:
+        if beyond >= 0 and resume.outcome is Outcome.REPLAY and not position.rebalanced:
             return Plan(step, resume, replay=position.step, advance=beyond)
         return Plan(step, resume, advance=step)
 
@@ -264,35 +264,35 @@ class Loaded:
     def plan_after_skipping(self, current: Pass, skipped: int) -> Plan | None:
         """For a script that has passed over `skipped` batches by itself, if its pass is now in the wrong place."""
         position = self.position
-        is_count_comparable = self._scale == 1 and not self._is_steered
+        is_count_comparable = self._scale == 1 and not self._is_overridden
         is_in_saved_epoch = position.is_mid_epoch and self.epoch == position.epoch
         can_move = bool(position.loop.sites) and not self.source.traits.continues_after_break
         if not (is_count_comparable and is_in_saved_epoch and can_move):
             return None
-        goal = self.step - self._untrained
+        target = self.step - self._untrained
         is_meant = skipped > 0 and any(claim.skipped == skipped for claim in self._claims)
         if current.plan.is_loop:
-            return self._plan_after_continue(current, skipped, goal, is_meant)
+            return self._plan_after_continue(current, skipped, target, is_meant)
 
         # It has skipped with `next`, and only now comes to its training loop.
         is_same_epoch = current.epoch == self.epoch
         began_at_the_top = not self.is_stateful
-        if is_same_epoch and began_at_the_top and goal <= current.step <= self.step:
+        if is_same_epoch and began_at_the_top and target <= current.step <= self.step:
             return None
-        falls_short = began_at_the_top and skipped < goal
+        falls_short = began_at_the_top and skipped < target
         is_wrong = is_meant or falls_short or not is_same_epoch
         if not (is_wrong and self.is_training_loop(Opener(current.opener.iter, sites.here()))):
             return None
-        return None if self._needs_the_top() else self._at(goal)
+        return None if self._needs_the_top() else self._at(target)
 
-    def _plan_after_continue(self, current: Pass, skipped: int, goal: int, is_meant: bool) -> Plan | None:
+    def _plan_after_continue(self, current: Pass, skipped: int, target: int, is_meant: bool) -> Plan | None:
         """The training loop has skipped more batches than the position has. `is_meant` if that is a known miscount."""
         if skipped <= self.step or not self.source.traits.seeks:  # Without seeks, each move would read the epoch again.
             return None
-        if current.plan.first_step != goal:
-            return self._at(goal) if is_meant else None
-        if is_meant and current.step > goal:
-            return self._at(goal)
+        if current.plan.first_step != target:
+            return self._at(target) if is_meant else None
+        if is_meant and current.step > target:
+            return self._at(target)
         is_passing_by = current.step < skipped and current.handed_out == self.window
         return self._at(skipped) if is_passing_by else None
 

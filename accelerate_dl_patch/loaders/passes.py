@@ -1,7 +1,7 @@
 """One pass over a loader, which is one `for` loop of the script: getting to its first step, and counting from there.
 
 A resumed pass repeats some of the saved run's reading, at least the batch that was read ahead. It does that inside an
-`rng.Rerun`, so that the model's random draws go on as if nothing had happened.
+`rng.Replay`, so that the model's random draws go on as if nothing had happened.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from typing import NamedTuple
 from ..batches import fingerprint
 from ..checkpoint.decide import Resume
 from ..checkpoint.position import InEpoch, Position
-from ..messages import explain, inform, inform_of_resume, warn_unless_explained
+from ..messages import inform, inform_of_resume, warn_inexact, warn_of_symptom
 from ..ranks.feed import Feed, Step
-from ..sources.contract import ContinuingReader, Opening, PassFacts, Reader, Source
+from ..sources.contract import ContinuingReader, OpenRequest, PassFacts, Reader, Source
 from ..sources.epochs import Reach
 from ..state import rng
 from .sites import Opener
@@ -68,7 +68,7 @@ class Pass:
         self.finished = False  # whether the epoch's last batch has been handed out
         self.exhausted = False  # whether the script has asked for one more after that
         self.closed = False
-        self.keep: float | None = None  # `Item.keep` of the latest batch
+        self.valid_fraction: float | None = None  # `Item.valid_fraction` of the latest batch
         self.last_rows: int | None = None
         self.trained_step: int | None = None  # the latest step that the script was seen to train on
         self.first_used_step: int | None = None  # on trial, the first one that it has built a graph on
@@ -84,12 +84,12 @@ class Pass:
         self._reach = reach
         self._has_own_workers = self._saved.has_own_workers if self._saved else plan.has_own_workers
         self._rng = self._saved.rng if self._saved else rng.capture()
-        self._rerun = rng.Rerun(self._rng) if self._saved or plan.replay else None
+        self._replay = rng.Replay(self._rng) if self._saved or plan.replay else None
         # Up to this step the earlier run has done the reading, and has paid for it in random draws.
         repeats_saved_steps = self._saved is not None and not plan.seek
-        self.rerun_until = position.step if position and repeats_saved_steps else 0
+        self.replay_until = position.step if position and repeats_saved_steps else 0
         self.nested_epochs = position.nested_epochs if position else 0
-        feed.traded = position.traded if position and plan.seek else False
+        feed.rebalanced = position.rebalanced if position and plan.seek else False
 
     @property
     def handed_out(self) -> int:
@@ -103,14 +103,14 @@ class Pass:
         plan = self.plan
         ahead = self.feed.lookahead
         is_new_pass = plan.position is None or plan.position.epoch != self.epoch or plan.goes_on
-        with self._rerun.active() if self._rerun else nullcontext():
+        with self._replay.active() if self._replay else nullcontext():
             if ahead.reader is None:
                 ahead.open(lambda: self._open(common_seed))
             if is_new_pass and isinstance(ahead.reader, ContinuingReader):
                 ahead.reader.begin_pass(ahead.cursor)
             self._reach_first_step()
-        has_skipped_the_rerun = self.rerun_until > 0 and plan.first_step >= self.rerun_until
-        if self._saved and (plan.seek or has_skipped_the_rerun):
+        has_skipped_the_replay = self.replay_until > 0 and plan.first_step >= self.replay_until
+        if self._saved and (plan.seek or has_skipped_the_replay):
             self._catch_up(precisely=plan.seek and not plan.advance)
         if (plan.first_step or plan.seek) and ahead.error is None:
             self._announce()
@@ -120,7 +120,7 @@ class Pass:
 
     def warn_of_lost_order(self) -> None:
         if self.reader is not None and self.reader.facts.has_lost_the_order:
-            explain(
+            warn_inexact(
                 "This epoch began with other ranks, workers or batch sizes, so reading it from its top does not lead "
                 "to the checkpoint's position, and samples are lost or repeated. Give skip_first_batches the "
                 "checkpoint's step."
@@ -128,7 +128,7 @@ class Pass:
 
     def _open(self, common_seed: Callable[[int], int] | None) -> Reader | None:
         saved = self._saved if self._saved and self._saved.cursor else None
-        opening = Opening(
+        request = OpenRequest(
             epoch=self.epoch,
             read_ahead=self.feed.read_ahead,
             reads=self.feed.reads,
@@ -140,7 +140,7 @@ class Pass:
             reach=self._reach,
             has_own_workers=self._has_own_workers,
         )
-        return self._source.open(opening)
+        return self._source.open(request)
 
     def _reach_first_step(self) -> None:
         plan = self.plan
@@ -164,7 +164,7 @@ class Pass:
         ahead = self.feed.lookahead
         found = fingerprint(ahead.items[0].batch) if ahead.items else None
         if wanted is not None and ahead.error is None and found != wanted:
-            warn_unless_explained(
+            warn_of_symptom(
                 "The first batch after the resume differs from the one that the saved run had read next. The data has "
                 "changed, or the pipeline has state that no checkpoint sees, such as an unseeded generator or an "
                 "incomplete state_dict(). `python -m accelerate_dl_patch verify` shows which field differs."
@@ -191,12 +191,12 @@ class Pass:
         else:
             inform_of_resume(f"Resuming at epoch {self.epoch}, step {plan.first_step}: {how}.")
 
-    def rerun_step(self) -> Step | None:
+    def replay_step(self) -> Step | None:
         """A step that the saved run has taken already, for a script that skips by `continue`."""
-        assert self._rerun is not None
-        with self._rerun.active():
+        assert self._replay is not None
+        with self._replay.active():
             step = self.feed.step()
-        if self.step + 1 == self.rerun_until and not self._source.traits.continues_after_break:
+        if self.step + 1 == self.replay_until and not self._source.traits.continues_after_break:
             self._catch_up(precisely=True)
         return step
 
@@ -205,7 +205,7 @@ class Pass:
         step = self.step
         finished = self.finished
         closed = self.closed
-        traded = self.feed.traded
+        rebalanced = self.feed.rebalanced
         needs_others = self.feed.needs_others()
         ahead = self.feed.lookahead
         reader = ahead.reader
@@ -228,7 +228,7 @@ class Pass:
             )
             samples = completed.samples if completed else None
             return Position(
-                self.epoch, step, finished, samples, in_epoch=in_epoch, traded=traded, needs_others=needs_others
+                self.epoch, step, finished, samples, in_epoch=in_epoch, rebalanced=rebalanced, needs_others=needs_others
             )
 
         return position

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..checkpoint.position import Position, Totals
 from ..messages import warn_once
-from .habits import Ended, Habits, Training, activity
+from .observer import EndedPass, LoopObserver, Training, activity
 from .passes import Pass
 
 _turns = count()
@@ -24,24 +24,24 @@ class Progress:
         self.latest: Pass | None = None  # the pass that last handed out a batch
         self.trained: Pass | None = None  # the latest one that was trained on
         self.joint_steps = 0  # that all ranks have trained on
-        self.habits = Habits()
+        self.observer = LoopObserver()
         self._made_at = next(_turns)
         self.closed_at = self._made_at  # orders the loaders by their latest use
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Progress, (self.iteration,), {"habits": self.habits}
+        return Progress, (self.iteration,), {"observer": self.observer}
 
     @property
     def is_training_visible(self) -> bool:
         """Whether the script has been seen to train on any loader, in this run or in the saved one."""
-        return activity.has_trained or self.habits.trains is not None
+        return activity.has_trained or self.observer.trains is not None
 
     @property
     def is_in_training_loop(self) -> bool:
         return self.trained in self.open
 
     def load(self, position: Position, epoch: int, totals: Totals) -> None:
-        self.habits.load(position, totals)
+        self.observer.load(position, totals)
         self.iteration = epoch
         self.latest = self.trained = None
         self.open = []  # A loop that rolls back from the inside has no more say, unless it goes on.
@@ -67,7 +67,7 @@ class Progress:
         new.is_nested = any(each.handed_out and each not in self.open for each in activity.open)
         last = activity.last_pass
         new.follows_steps = last.whole_steps if last.made_at < self._made_at < last.closed_at else 0
-        self.habits.note_opening(new.opener, is_nested=any(each.trained_step is not None for each in activity.open))
+        self.observer.note_opening(new.opener, is_nested=any(each.trained_step is not None for each in activity.open))
         self.open.append(new)
 
     def advance(self, current: Pass) -> None:
@@ -75,12 +75,12 @@ class Progress:
             self.latest = current
 
     def note_training(self, current: Pass, training: Training) -> None:
-        self.habits.note_training(current, training)
+        self.observer.note_training(current, training)
         if current.trained_step != current.step:
             self.trained = current
             self.joint_steps += training.is_joint
         if current.trained_step is None and current.on_first_training is not None:
-            current.number = self.habits.passes
+            current.number = self.observer.passes
             current.on_first_training(current)
         current.trained_step = current.step
         if training.is_update:
@@ -89,9 +89,9 @@ class Progress:
     def close(self, left: Pass) -> None:
         self.open.remove(left)
         self.closed_at = next(_turns)
-        activity.last_pass = Ended(self._made_at, self.closed_at, left.step if left.finished else 0)
+        activity.last_pass = EndedPass(self._made_at, self.closed_at, left.step if left.finished else 0)
         if left is self.trained:
-            self.habits.note_close(left)
+            self.observer.note_close(left)
         if left.exhausted and left.finished:  # as on stock, whatever has happened to the number since
             self.iteration += 1
             for outer in self.open:
@@ -105,7 +105,7 @@ class Progress:
         """Rather than an iterator that is left over from a peek."""
         if outer.finished and outer.epoch != inner.epoch:
             return False
-        if self.habits.trains:
+        if self.observer.trains:
             return self.trained in (None, outer) and inner.trained_step is None
         return outer.step > 1 or inner.step <= 1
 
@@ -142,17 +142,17 @@ class Progress:
         )
         return None
 
-    def with_habits(self, position: Position, of: Pass | None) -> Position:
-        habits = self.habits
-        trains = bool(habits.trains) if activity.has_trained else habits.trains
-        loop = habits.as_loop()
-        position = replace(position, trains=trains, window=habits.window, loop=loop)
+    def with_observations(self, position: Position, of: Pass | None) -> Position:
+        observer = self.observer
+        trains = bool(observer.trains) if activity.has_trained else observer.trains
+        loop = observer.as_loop()
+        position = replace(position, trains=trains, window=observer.window, loop=loop)
         if of is None:
             return position
         waiting = max(position.step - (of.trained_step or of.plan.first_step), 0)
         return replace(
             position,
-            untrained=min(waiting + loop.lead, habits.window, position.step),
+            untrained=min(waiting + loop.lead, observer.window, position.step),
             capped=position.is_mid_epoch and position.step - waiting == loop.cap,
             nested_epochs=of.nested_epochs,
         )

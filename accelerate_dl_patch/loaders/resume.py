@@ -22,10 +22,10 @@ from typing import Any
 from weakref import WeakSet
 
 from ..checkpoint.decide import Outcome
-from ..messages import explain, inform, script_line, warn_once
+from ..messages import inform, script_line, warn_inexact, warn_once
 from . import sites
-from .habits import Training, activity
 from .loaded import Loaded
+from .observer import Training, activity
 from .passes import Pass, Plan
 from .progress import Progress
 from .sites import Opener
@@ -136,7 +136,7 @@ class Resumer:
         self._progress.begin(new)
         if not new.plan.is_prelude:  # Its `backward` would be for statistics.
             activity.open[new] = self._on_training
-        if new.plan.is_loop and self.loaded is not None and self.loaded.is_steered_by_script():
+        if new.plan.is_loop and self.loaded is not None and self.loaded.is_overridden_by_script():
             self.check = None  # Its first step may be any.
         if self.check is not None:
             self.check.on_opening(new)
@@ -166,7 +166,7 @@ class Resumer:
         is_short = left.exhausted and handed_out < left.step
         if not (is_plain_loop and is_short and sites.would_crash(left.opener, sites.here())):
             return None
-        explain(
+        warn_inexact(
             f"The resumed epoch is over, but at {script_line()} the script asks for more batches, so some are trained "
             f"on again. Begin its count at step {left.plan.first_step}, or let it end the epoch at StopIteration."
         )
@@ -252,7 +252,7 @@ class Resumer:
             detour.end()
         if loaded.epoch < position.epoch and not loaded.ignores_epochs:
             self.check = None
-            explain(
+            warn_inexact(
                 f"The checkpoint is in epoch {position.epoch}, but set_epoch({loaded.epoch}) was called, so its "
                 "position is dropped. To resume, start the loop over epochs at loader.iteration."
             )
@@ -267,7 +267,7 @@ class Resumer:
             return
         waiting = [each.loaded.position for each in _resumers if each.loaded and not each._progress.open]  # noqa: SLF001
         if any(each.trains and each.is_mid_epoch and each.was_inside_loop for each in waiting):
-            explain(
+            warn_inexact(
                 "The checkpoint was saved in the loop over one loader, but the script went on training on another, "
                 "whose epoch was over. Its samples are trained on again. Begin with the loader that was in use."
             )
@@ -276,7 +276,7 @@ class Resumer:
         reason = self._set_aside
         self._set_aside = None
         if reason is not None:
-            explain(
+            warn_inexact(
                 f"The checkpoint's position does not fit this loader ({reason}), so the epoch gets another order, as "
                 "on stock. Its samples may be lost or repeated."
             )

@@ -148,7 +148,7 @@ def _is_caller_of(caller: Frame | None, site: Site) -> bool:
 # Reading bytecode
 
 
-class _Loop(NamedTuple):
+class _CodeLoop(NamedTuple):
     head: int  # the offset to which it jumps back; for a `for`, that of the instruction which calls `next`
     first_line: int
     last_line: int
@@ -189,7 +189,7 @@ def _lines_with(code: CodeType, statement: int) -> list[int]:
 
 
 @lru_cache(maxsize=64)
-def _loops(code: CodeType) -> list[_Loop]:
+def _loops(code: CodeType) -> list[_CodeLoop]:
     listed = list(_instructions(code))
     places = {instruction.offset: place for place, (_, instruction) in enumerate(listed)}
     loops = {}
@@ -199,7 +199,7 @@ def _loops(code: CodeType) -> list[_Loop]:
         body = [each for each in listed[places[jump.argval] : end + 1] if each[1].opcode != dis.EXTENDED_ARG]
         first_line, head = body[0]
         if line >= first_line:  # Newer versions put `except` blocks last, and jump back from there to a later line.
-            loops[head.offset] = _Loop(head.offset, first_line, max(line for line, _ in body))
+            loops[head.offset] = _CodeLoop(head.offset, first_line, max(line for line, _ in body))
     return list(loops.values())
 
 

@@ -16,14 +16,14 @@ from ..checkpoint.layout import BY_THE_DATA, DISPATCHED, Layout
 from ..errors import RankError
 from ..messages import warn_once
 from ..process import process_count
-from ..ranks.attendance import ENTER_THE_LOOP, MOST_QUIET_STEPS
 from ..ranks.balance import Shard
 from ..ranks.board import current_board
 from ..ranks.dispatch import Receiver, Sender
 from ..ranks.feed import Feed, Lookahead
+from ..ranks.identity import LoaderIdentity
+from ..ranks.peers import ENTER_THE_LOOP, MOST_QUIET_STEPS
 from ..ranks.regroup import Regrouper
 from ..ranks.rendezvous import Call, Rendezvous, script_rendezvous
-from ..ranks.seat import Seat
 from ..ranks.split import Outlook, SplitFeed
 from ..ranks.transport import Transport, connected, connected_if_possible
 from ..sources.contract import Source
@@ -54,9 +54,9 @@ class Lengths(NamedTuple):
     evened_out: int  # the steps that all ranks take
 
 
-def _rendezvous_of_all(seat: Seat) -> Rendezvous:
+def _rendezvous_of_all(identity: LoaderIdentity) -> Rendezvous:
     """For a pass that needs all ranks on stock too."""
-    rendezvous = seat.rendezvous_of_all()
+    rendezvous = identity.rendezvous_of_all()
     if rendezvous is None:
         raise RankError(
             "This back end has no store, and the ranks cannot reach one on rank 0. Set MASTER_ADDR to an address of "
@@ -68,19 +68,19 @@ def _rendezvous_of_all(seat: Seat) -> Rendezvous:
 @dataclass
 class EachReads(Spread):
     talks: bool = False  # whether the ranks may wait for each other; not with `even_batches=False`
-    seat: Seat = field(default_factory=Seat)
+    identity: LoaderIdentity = field(default_factory=LoaderIdentity)
     lengths: Lengths | None = None  # of parts that `prepare` has found to be split
 
     def layout(self, source: Source) -> Layout:
         return source.layout()
 
     def keeps_ranks_in_step(self) -> bool:
-        return self.talks and not self.seat.has_been_in_other_thread
+        return self.talks and not self.identity.has_been_in_other_thread
 
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed:
         if process_count() == 1:
             return Feed(lookahead)
-        self.seat.note_pass()
+        self.identity.note_pass()
         if not self.talks:
             return Feed(lookahead)
         layout = source.layout()
@@ -93,9 +93,9 @@ class EachReads(Spread):
     def _waiting_room(self) -> Transport | None:
         """Without one, the ranks wait for each other's replays in the model, as on stock."""
         rendezvous = script_rendezvous()
-        if rendezvous is None or self.seat.is_in_other_thread:
+        if rendezvous is None or self.identity.is_in_other_thread:
             return None
-        if rendezvous.invite(Call(self.seat.origin.line, ENTER_THE_LOOP, "replay")) is None:
+        if rendezvous.invite(Call(self.identity.origin.line, ENTER_THE_LOOP, "replay")) is None:
             return None
         return connected_if_possible(rendezvous)
 
@@ -104,13 +104,13 @@ class EachReads(Spread):
         depth = 2 if drop_last and getattr(source.loader, "num_workers", None) else 1
         length = len(source.loader) if source.traits.jumps and plan.advance and not plan.seek else None
         shard = Shard(layout.rank, process_count(), drop_last, depth, length)
-        return SplitFeed(lookahead, self.seat, shard, _outlook(source, plan, drop_last))
+        return SplitFeed(lookahead, self.identity, shard, _outlook(source, plan, drop_last))
 
     def common_seed(self) -> Callable[[int], int] | None:
         return self._seed_of_rank_zero if self.talks and process_count() > 1 else None
 
     def _seed_of_rank_zero(self, seed: int) -> int:
-        return _rendezvous_of_all(self.seat).require("begin the DataPipe's epoch", seed, itemgetter(0))
+        return _rendezvous_of_all(self.identity).require("begin the DataPipe's epoch", seed, itemgetter(0))
 
     def compare_orders(self, current: Pass) -> None:
         """Each rank looks at its neighbours' notes after leaving its own, so the later of two sees a difference."""
@@ -118,7 +118,7 @@ class EachReads(Spread):
         board = None if order is None else current_board()
         if board is None:
             return
-        topic = f"{self.seat.name} order"
+        topic = f"{self.identity.name} order"
         name = f"{current.epoch} {current.number}"  # An epoch that is broken off does not move the count of epochs.
         board.announce(topic, (name, digest(order)))
         with suppress(RuntimeError):  # The rank that holds the store may have finished and left.
@@ -139,7 +139,7 @@ def _outlook(source: Source, plan: Plan, drop_last: bool) -> Outlook:
     if position is None or not position.is_mid_epoch:
         window = getattr(GradientState(), "num_steps", 1) or 1
         return Outlook(plan.advance > 0, plan.advance, max(window, position.window if position else 0))
-    had_run_short = position.needs_others or position.traded
+    had_run_short = position.needs_others or position.rebalanced
     may_run_out = bool(had_run_short or drop_last or position.window > 1)
     goes_straight_there = plan.seek and not plan.advance and not _seeks_by_reading(source, plan)
     # Without `seek`, the script skips by `continue`, in steps that have no collective.
@@ -157,10 +157,10 @@ class RankZeroReads(Spread):
     replicas: int  # neighbouring ranks that work on one batch
     split_batches: bool
     slice_fn: Callable[..., Any] | None  # None for Accelerate's own
-    seat: Seat = field(default_factory=lambda: Seat(DISPATCHED))
+    identity: LoaderIdentity = field(default_factory=lambda: LoaderIdentity(DISPATCHED))
 
     def keeps_ranks_in_step(self) -> bool:
-        return not self.seat.has_been_in_other_thread
+        return not self.identity.has_been_in_other_thread
 
     @property
     def world(self) -> int:
@@ -176,7 +176,7 @@ class RankZeroReads(Spread):
         return replace(own, mode=DISPATCHED, world=self.world, rank=self.rank, split_batches=self.split_batches)
 
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed:
-        self.seat.note_pass()
+        self.identity.note_pass()
         if self.processes != process_count():
             raise RankError(
                 "Dispatching batches needs torch.distributed, which this backend has not set up. "
@@ -184,7 +184,7 @@ class RankZeroReads(Spread):
             )
         transport = None
         if self.processes > 1:
-            rendezvous = _rendezvous_of_all(self.seat)
+            rendezvous = _rendezvous_of_all(self.identity)
             rendezvous.require(ENTER_THE_LOOP, combine=len)
             transport = connected(rendezvous)
         if transport is not None and transport.rank > 0:

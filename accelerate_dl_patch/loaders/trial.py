@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoint.position import Loop, Position
-from ..messages import explain, script_line
+from ..messages import script_line, warn_inexact
 from ..state import rng
 from . import sites
-from .habits import activity
+from .observer import activity
 from .passes import Pass, StandIns
 from .sites import Opener
 
 
 class _Held(NamedTuple):
     batch: Any
-    draws: rng.RngState  # as the script first got it
+    rng_state: rng.RngState  # as the script first got it
 
 
 def with_stand_ins(batches: Iterator[Any], current: Pass, wanted: StandIns) -> Iterator[Any]:
@@ -75,7 +75,7 @@ def _graph_nodes() -> int:
 
 
 def _again(held: _Held) -> Any:
-    rng.restore(held.draws)
+    rng.restore(held.rng_state)
     return _copy_of(held.batch)
 
 
@@ -99,7 +99,7 @@ class Detour:
     def __init__(self) -> None:
         self._awaited: set[Loop] = set()  # of the loaded positions, until the script trains
         self.is_inside_epoch = False  # whether one of them was saved inside its loop, with more steps to come
-        self._draws: rng.RngState | None = None
+        self._rng_state: rng.RngState | None = None
         self._seed = 0
         self._rewinds: Sequence[Rewind] = ()
 
@@ -122,20 +122,20 @@ class Detour:
 
     def begin(self, rewinds: Callable[[], Sequence[Rewind]]) -> None:
         """Unless it has begun already."""
-        if self._draws is None:
-            self._draws = rng.capture()
+        if self._rng_state is None:
+            self._rng_state = rng.capture()
             self._seed = torch.initial_seed()
             self._rewinds = rewinds()
 
     def undo(self) -> None:
-        if self._draws is not None and torch.initial_seed() == self._seed:  # A new seed is the script's choice.
-            rng.restore(self._draws)
+        if self._rng_state is not None and torch.initial_seed() == self._seed:  # A new seed is the script's choice.
+            rng.restore(self._rng_state)
         for rewind in self._rewinds:
             rewind()
         self.keep()
 
     def keep(self) -> None:
-        self._draws = None
+        self._rng_state = None
         self._rewinds = ()
 
     def end(self) -> None:
@@ -185,7 +185,7 @@ class ResumeCheck:
             self._may_miss_evaluation = False  # This is that evaluation.
         elif trained.closed and self._is_in_epoch_loop(left, trained):
             self._may_miss_evaluation = False
-            explain(
+            warn_inexact(
                 f"The checkpoint was saved on the last batch of epoch {self._position.epoch}, and this script "
                 "evaluates after an epoch. The resume has left that evaluation out, so later random draws and "
                 "shuffles differ from the saved run's. No sample is lost. To be exact, save after the evaluation."
@@ -232,7 +232,7 @@ class ResumeCheck:
             self._is_due = False
         elif current.step > position.step:
             self._is_due = False
-            explain(
+            warn_inexact(
                 f"The checkpoint was saved after step {position.step} of epoch {position.epoch}, but the script went "
                 f"on with step 1 of epoch {current.epoch}, so the rest of the saved epoch is lost. At "
                 f"{self._line}, start the loop over epochs at loader.iteration."
@@ -244,7 +244,7 @@ class ResumeCheck:
         was_at_cap = self._is_at_cap
         self._is_at_cap = not left.finished and left.trained_step == left.plan.first_step + step
         if was_at_cap and self._is_at_cap:
-            explain(
+            warn_inexact(
                 f"This script ends its epochs after {step} steps, and the checkpoint was saved there. The loader could "
                 f"not know that yet, and went on with step {step + 1} where the saved run began anew. Call "
                 "loader.set_epoch(epoch) before each epoch."
@@ -256,7 +256,7 @@ class ResumeCheck:
         where = f"after step {saved} of epoch {position.epoch}" if saved else f"before epoch {position.next_epoch}"
         harm = "lost" if current.step > saved else "trained on again"
         remedy = f"iterate over accelerator.skip_first_batches(loader, {saved})"
-        explain(
+        warn_inexact(
             f"The checkpoint was saved {where}, but the script went on training at step {current.step}, so samples "
             f"are {harm}. Unless that is on purpose, at {self._line}, {remedy}."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import integrations
 from ..integrations import ulysses
-from ..loaders import habits
+from ..loaders import observer
 from ..loaders.dispatcher import DataLoaderDispatcher
 from ..loaders.joining import patched_join_uneven_inputs
 from ..loaders.shard import DataLoaderShard
@@ -40,8 +40,8 @@ ACCELERATE = (
     Patch(_ACCELERATOR, "Accelerator.load_state", accelerator_state.patched_load_state, ("input_dir",)),
     Patch(_ACCELERATOR, "Accelerator.gather_for_metrics", accelerator.patched_gather_for_metrics),
     Patch(_ACCELERATOR, "Accelerator.prepare_data_loader", _prepare_method),
-    Patch(_ACCELERATOR, "Accelerator.backward", habits.noting_backward),
-    Patch("accelerate.optimizer", "AcceleratedOptimizer.step", habits.noting_step),
+    Patch(_ACCELERATOR, "Accelerator.backward", observer.noting_backward),
+    Patch("accelerate.optimizer", "AcceleratedOptimizer.step", observer.noting_step),
     Patch(_ACCELERATOR, "Accelerator.join_uneven_inputs", patched_join_uneven_inputs, ("even_batches",)),
     Patch(_ACCELERATOR, "Accelerator.prepare_model", collectives.after_wrapping, ("model",)),
     Patch("accelerate.state", "PartialState.__init__", collectives.opening_the_board),

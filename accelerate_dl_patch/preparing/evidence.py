@@ -40,7 +40,7 @@ _COLLECTIVE = re.compile(r"broadcast(_object_list)?$|all_gather|all_reduce|gathe
 Named = tuple[str, Any]  # a value, with the name of the attribute or variable that holds it
 
 
-class Survey:
+class Evidence:
     """Of `root` and all that it leads to, apart from `skip`."""
 
     def __init__(self, root: Any, skip: Any = None) -> None:
@@ -52,7 +52,7 @@ class Survey:
         self._names = _names_of(self._values)
 
     @classmethod
-    def of_dataset(cls, loader: DataLoader) -> "Survey":
+    def of_dataset(cls, loader: DataLoader) -> "Evidence":
         return cls([loader.dataset, loader.worker_init_fn if loader.num_workers else None])
 
     def knows(self, rank: int, world: int) -> bool:

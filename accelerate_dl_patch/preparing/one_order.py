@@ -1,7 +1,7 @@
 """Giving all ranks the order of rank 0, where each takes its share of an order that it works out for itself.
 
 Seeds that are fixed when the data is built are handed over once, here. Draws from the global generators are followed in
-every pass, by `sources/draws.py`. A rank waits for rank 0 only if its own data shows that it has to.
+every pass, by `sources/common_rng.py`. A rank waits for rank 0 only if its own data shows that it has to.
 """
 
 import math
@@ -18,7 +18,7 @@ from ..sources import epochs
 from ..sources.contract import Relay
 from ..sources.indexed.order import Samplers
 from ..state import generators, rng
-from .evidence import Survey
+from .evidence import Evidence
 from .library import LIBRARIES
 from .probe import Reading, probe
 
@@ -87,8 +87,8 @@ def _shuffles_with_globals(loader: DataLoader, stream: Any) -> bool:
     """A stream that only augments its samples has the same order on all ranks, and keeps each rank's own draws."""
     if isinstance(stream, IterDataPipe):  # All ranks seed it alike.
         return False
-    survey = Survey(stream)
-    if not survey.draws or not survey.can_probe:
+    evidence = Evidence(stream)
+    if not evidence.draws or not evidence.can_probe:
         return False
     first, second = (probe(loader, Reading(stream, _SAMPLES, seed)) for seed in (1, 2))
     if first is None or second is None or first.samples == second.samples:
@@ -96,4 +96,4 @@ def _shuffles_with_globals(loader: DataLoader, stream: Any) -> bool:
     if any(second.names.get(field) == values for field, values in first.names.items()):
         return False
     has_moved_samples = not set(first.samples).isdisjoint(second.samples) or first.shares_names_with(second)
-    return has_moved_samples or survey.shuffles
+    return has_moved_samples or evidence.shuffles

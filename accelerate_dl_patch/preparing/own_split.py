@@ -21,7 +21,7 @@ from ..ranks.group import Group
 from ..ranks.relay import script_place
 from ..ranks.rendezvous import Call
 from ..sources.indexed.order import Samplers
-from .evidence import Survey
+from .evidence import Evidence
 from .library import Certainty, split_sign
 from .probe import Holding, Reading, mostly_same, probe
 
@@ -53,12 +53,12 @@ def _by_the_sampler(loader: DataLoader, rank: Rank) -> FoundSplit | None:
     samplers = Samplers(loader)
     if hasattr(samplers.own, "dp_size"):  # Trainer's `batch_rebalance`, for which it undoes Accelerate's split itself
         return None
-    survey = Survey(samplers.own, skip=loader.dataset)
-    if not survey.knows(*rank):
+    evidence = Evidence(samplers.own, skip=loader.dataset)
+    if not evidence.knows(*rank):
         return None
     comparison = _Comparison(loader, rank, "sampler")
     cause = f"its {type(samplers.innermost).__name__} has the rank and the world size"
-    return comparison.confirm(cause, survey, Reading(loader.dataset, sampler=samplers.innermost), is_cut=False)
+    return comparison.confirm(cause, evidence, Reading(loader.dataset, sampler=samplers.innermost), is_cut=False)
 
 
 def _by_the_dataset(loader: DataLoader, rank: Rank) -> FoundSplit | None:
@@ -66,13 +66,13 @@ def _by_the_dataset(loader: DataLoader, rank: Rank) -> FoundSplit | None:
     sign = split_sign(loader, rank.world)
     if sign is not None and sign.certainty is Certainty.UNTESTABLE:
         return None
-    survey = Survey.of_dataset(loader)
-    knows_ranks = survey.knows(*rank)
-    if not (sign or knows_ranks or survey.file_lists):
+    evidence = Evidence.of_dataset(loader)
+    knows_ranks = evidence.knows(*rank)
+    if not (sign or knows_ranks or evidence.file_lists):
         return None
     comparison = _Comparison(loader, rank, "dataset")
-    confirm = partial(comparison.confirm, survey=survey, reading=Reading(dataset))
-    if comparison.has_files_apart(survey.file_lists):
+    confirm = partial(comparison.confirm, evidence=evidence, reading=Reading(dataset))
+    if comparison.has_files_apart(evidence.file_lists):
         return confirm("each rank has files of its own", is_cut=True)
     if comparison.is_true_of_all(sign is not None) and sign is not None:
         return confirm(sign.cause, is_cut=True)
@@ -112,18 +112,18 @@ class _Comparison:
 
         return are_apart_by(digest) and are_apart_by(_identity)
 
-    def confirm(self, cause: str, survey: Survey, reading: Reading, is_cut: bool) -> FoundSplit | None:
+    def confirm(self, cause: str, evidence: Evidence, reading: Reading, is_cut: bool) -> FoundSplit | None:
         """`is_cut` is whether more than the first samples shows that the data was cut into parts."""
-        if not self.is_true_of_all(survey.can_probe):
+        if not self.is_true_of_all(evidence.can_probe):
             return None
-        reading = replace(reading, generators=survey.generators)
+        reading = replace(reading, generators=evidence.generators)
         holding = probe(self._loader, reading)
-        if holding is not None and not (is_cut or survey.reads_by_world_size):
+        if holding is not None and not (is_cut or evidence.reads_by_world_size):
             # The samples also differ if each rank has all of them, in an order or with noise of its own.
-            may_be_another_order = survey.draws and not holding.is_whole
-            may_be_other_noise = survey.seeds_while_reading and reading.sampler is None
+            may_be_another_order = evidence.draws and not holding.is_whole
+            may_be_other_noise = evidence.seeds_while_reading and reading.sampler is None
             holding = None if may_be_another_order or may_be_other_noise else holding
-        if holding is not None and survey.draws and len(holding.names) > 1:
+        if holding is not None and evidence.draws and len(holding.names) > 1:
             holding = holding.without_noise(probe(self._loader, replace(reading, seed=1)))
         if not self._are_apart(holding, _hold_other_samples):
             return None

@@ -22,7 +22,7 @@ from ..loaders.spread import EachReads
 from ..messages import inform, warn_once
 from ..patches import Function
 from ..process import process_count
-from ..ranks.seat import Seat
+from ..ranks.identity import LoaderIdentity
 from ..sources.adapted.adapter import LoaderAdapter, adapter_for
 from ..sources.contract import Sharding
 from ..sources.epochs import samplers_of
@@ -79,7 +79,9 @@ class _Preparation:
         loader = self._loader
         if isinstance(loader, DataLoaderShard) and is_declared_sharded(loader):  # from `shard()`
             loader.device = self._device()
-            loader.patch_core.spread = EachReads(self._options["even_batches"], Seat(loader.patch_core.layout.mode))
+            loader.patch_core.spread = EachReads(
+                self._options["even_batches"], LoaderIdentity(loader.patch_core.layout.mode)
+            )
             return loader
         adapter = adapter_for(loader)
         if adapter is not None:
@@ -97,7 +99,7 @@ class _Preparation:
     def _spread(self, prepared: Loader) -> EachReads:
         talks = self._options["even_batches"] and self._world > 1
         lengths = None if self._found is None else self._found.lengths
-        return EachReads(talks, Seat(prepared.patch_core.layout.mode), lengths)
+        return EachReads(talks, LoaderIdentity(prepared.patch_core.layout.mode), lengths)
 
     def _announce(self, cause: str) -> None:
         if self._world > 1:

@@ -13,7 +13,7 @@ from ..sources.contract import Item
 from . import wire
 from .failure import Failure
 from .feed import Lookahead, Step
-from .transport import Mail, Poll, Transport
+from .transport import Messenger, Poll, Transport
 
 
 class Shard(NamedTuple):
@@ -26,16 +26,16 @@ class Shard(NamedTuple):
     length: int | None  # in batches, if they can be skipped by index
 
 
-class _Report(NamedTuple):
+class _Supply(NamedTuple):
     serial: int
     shard: int
     held: int
-    dry: int
+    exhausted: int
     failed: int
     samples: int
 
 
-def donors(held: list[int]) -> list[tuple[int, bool]]:
+def source_shards(held: list[int]) -> list[tuple[int, bool]]:
     """For each shard, which one its next batch comes from, and whether that is only a copy to pad the step."""
     spare = [max(count - 1, 0) for count in held]
     plan = []
@@ -64,17 +64,17 @@ class Balancer:
 
     def __init__(self, lookahead: Lookahead, transport: Transport, shard: Shard) -> None:
         self.lookahead = lookahead
-        self.traded = False
-        self.gifts: dict[int, Item] = {}  # of the latest trade, by the shard that got each
+        self.rebalanced = False
+        self.transfers: dict[int, Item] = {}  # of the latest rebalancing, by the shard that got each
         self._transport = transport
         self._shard = shard.number
         self._drop_last = shard.drop_last
         self._depth = shard.depth
         self._length = shard.length
-        self._mail = Mail(transport)
-        self._poll = Poll(transport, len(_Report._fields))
+        self._messenger = Messenger(transport)
+        self._poll = Poll(transport, len(_Supply._fields))
         self._serial = transport.rendezvous.held << 32
-        self._reports: list[_Report] = []
+        self._reports: list[_Supply] = []
         self._peers: list[int] = []
 
     def _offer(self) -> None:
@@ -82,22 +82,22 @@ class Balancer:
         self._serial += 1
         failed = ahead.error is not None
         samples = sum(item.rows or 0 for item in ahead.items)
-        self._poll.offer(_Report(self._serial, self._shard, len(ahead.items), ahead.dry, failed, samples))
+        self._poll.offer(_Supply(self._serial, self._shard, len(ahead.items), ahead.exhausted, failed, samples))
 
-    def _collect(self) -> list[_Report]:
+    def _collect(self) -> list[_Supply]:
         if self._poll.is_pending:
             # The first report comes after a replay, which takes as long as it takes.
-            self._reports = [_Report(*row) for row in self._poll.collect(bounded=bool(self._peers))]
+            self._reports = [_Supply(*row) for row in self._poll.collect(bounded=bool(self._peers))]
             if any(report.serial != self._serial for report in self._reports):
                 raise RankError("The ranks are at different steps of a loader. Leave its loop on all ranks together.")
             self._peers = self._peers or peers_of(self._transport.rank, [report.shard for report in self._reports])
         return self._reports
 
     def _settle(self) -> list[int] | None:
-        """Read on until a whole step is held, or all shards are dry. Returns what each holds; None after an error."""
+        """What each shard holds, once a whole step is held or all are exhausted. None after an error."""
         while not any(report.failed for report in self._collect()):
             held = [self._reports[rank].held for rank in self._peers]
-            live = sum(not self._reports[rank].dry for rank in self._peers)
+            live = sum(not self._reports[rank].exhausted for rank in self._peers)
             if sum(held) >= len(held) or not live:
                 return held
             self.lookahead.fill(len(self.lookahead.items) - (sum(held) - len(held)) // live)
@@ -121,19 +121,19 @@ class Balancer:
         return self._step_together(deliver=False) is not None
 
     def step(self) -> Step | None:
-        self._mail.count_step()
+        self._messenger.count_step()
         return self._step_together(deliver=True)
 
     def may_run_out(self) -> bool:
         """False if every rank is known to have a batch for the next step. This does not wait to find out."""
         rows = self._poll.peek()
-        return rows is None or not all(_Report(*row).held for row in rows)
+        return rows is None or not all(_Supply(*row).held for row in rows)
 
     def finish_reports(self) -> None:
         self._collect()
 
     def close(self) -> None:
-        self._mail.close()
+        self._messenger.close()
 
     def _step_together(self, deliver: bool) -> Step | None:
         ahead = self.lookahead
@@ -149,13 +149,13 @@ class Balancer:
         if all(held):
             item = ahead.take()
             batch = item.batch
-            keep = item.keep
+            valid_fraction = item.valid_fraction
         else:
-            self.traded = True
-            batch, keep = self._trade(held, deliver)
+            self.rebalanced = True
+            batch, valid_fraction = self._rebalance(held, deliver)
         ahead.fill(self._depth)
         self._offer()
-        return batch, keep, self._is_last(held), None
+        return batch, valid_fraction, self._is_last(held), None
 
     def _is_last(self, held_before: list[int]) -> bool:
         if not self._drop_last:
@@ -165,29 +165,29 @@ class Balancer:
         held = self._settle()
         return held is not None and not self._makes_step(held)
 
-    def _trade(self, held: list[int], deliver: bool) -> tuple[Any, float | None]:
+    def _rebalance(self, held: list[int], deliver: bool) -> tuple[Any, float | None]:
         me = self._peers.index(self._transport.rank)
-        plan = donors(held)
+        plan = source_shards(held)
         own = self.lookahead.take() if held[me] else None
-        gifts = []
-        self.gifts = {}
-        for shard, (donor, is_copy) in enumerate(plan):
-            if donor == me != shard:
+        transfers = []
+        self.transfers = {}
+        for shard, (source, is_copy) in enumerate(plan):
+            if source == me != shard:
                 assert own is not None
                 item = own if is_copy else self.lookahead.take()
                 if not is_copy:
-                    self.gifts[shard] = item
-                gifts.append((self._peers[shard], (item.batch, 0 if is_copy else item.keep)))
+                    self.transfers[shard] = item
+                transfers.append((self._peers[shard], (item.batch, 0 if is_copy else item.valid_fraction)))
         if not deliver:
             return None, None
         if own is not None:
-            self._mail.send((rank, self._packed(gift)) for rank, gift in gifts)
-            return own.batch, own.keep
-        return self._mail.receive(self._peers[plan[me][0]])
+            self._messenger.send((rank, self._packed(transfer)) for rank, transfer in transfers)
+            return own.batch, own.valid_fraction
+        return self._messenger.receive(self._peers[plan[me][0]])
 
-    def _packed(self, gift: tuple[Any, float | None]) -> wire.Parcel:
+    def _packed(self, transfer: tuple[Any, float | None]) -> wire.Message:
         try:
-            return wire.Parcel(gift)
+            return wire.Message(transfer)
         except Exception as error:
             self.lookahead.error = error
-            return wire.Parcel(Failure(error, self._transport.rank))
+            return wire.Message(Failure(error, self._transport.rank))

@@ -37,17 +37,17 @@ class Waiting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Status:
+class RankStatus:
     counts: progress.Counts = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     waiting: Waiting | None = None
     has_left: bool = False  # whether its process or its process group has ended
 
 
-Test = Callable[[Status], bool]
+Test = Callable[[RankStatus], bool]
 
 
-class Desk(Protocol):
+class RequestHandler(Protocol):
     """Something whose note changes by itself, and that other ranks may ask for things. The thread calls it."""
 
     def note(self) -> Any: ...
@@ -69,11 +69,11 @@ class Board:
         self.size = dist.get_world_size()
         self.keys = Keys(store, self.rank, self.size)
         self.waiting: Waiting | None = None
-        self.desks: dict[str, Desk] = {}
+        self.handlers: dict[str, RequestHandler] = {}
         self.rendezvous: dict[str, Any] = {}  # by thread; they end with this board
         self.is_store_gone = False  # torch logs each use of it at length from then on
         self._notes: dict[str, Any] = {}
-        self._published: Status | None = None
+        self._published: RankStatus | None = None
         self._requests_answered = 0
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -118,12 +118,12 @@ class Board:
         except dist.DistError:
             self.is_store_gone = True
 
-    def _status(self) -> Status:
+    def _status(self) -> RankStatus:
         if self._has_left.is_set():
-            return Status(notes=self._notes, has_left=True)
+            return RankStatus(notes=self._notes, has_left=True)
         counts = progress.counts()  # first, so that no note is older than they are
-        notes = {topic: desk.note() for topic, desk in list(self.desks.items())}
-        return Status(counts, self._notes | notes, self.waiting)
+        notes = {topic: handler.note() for topic, handler in list(self.handlers.items())}
+        return RankStatus(counts, self._notes | notes, self.waiting)
 
     def leave(self, linger: bool = False) -> None:
         """The process or its process group is about to end. With `linger`, the others' threads get to see that."""
@@ -146,15 +146,15 @@ class Board:
 
     # The other ranks
 
-    def status_of(self, rank: int) -> Status:
+    def status_of(self, rank: int) -> RankStatus:
         """The latest that it has published. That is kept up to date only during `wanting_news`."""
         status = None
         if self._can_use_store:
             with self._unless_store_is_gone():
                 status = self.keys.get(f"status/{rank}")
-        return status or Status(has_left=self.is_store_gone)
+        return status or RankStatus(has_left=self.is_store_gone)
 
-    def neighbours(self) -> Iterator[Status]:
+    def neighbours(self) -> Iterator[RankStatus]:
         """Of the ranks on either side of this one."""
         return map(self.status_of, {(self.rank + offset) % self.size for offset in (-1, 1)})
 
@@ -168,7 +168,7 @@ class Board:
                 self.keys.add(_WAITERS, -1)
 
     def request(self, rank: int, topic: str, request: Any) -> str:
-        """Ask a desk of another rank. Returns the key under which its answer will be, for this rank to remove."""
+        """Ask a handler of another rank. Returns the key under which its answer will be, for this rank to remove."""
         number = self.keys.add(f"requests/{rank}", 1)
         self.keys.put(f"request/{rank}/{number}", (topic, request))
         return f"answer/{rank}/{number}"
@@ -193,7 +193,7 @@ class Board:
             return False
         if not self.keys.is_open:
             return True
-        if any(desk.expects_requests() for desk in list(self.desks.values())):
+        if any(handler.expects_requests() for handler in list(self.handlers.values())):
             self._answer_requests()
         is_watching_rank_zero = self.rank != 0 and _rank_zero_holds_the_store()
         has_news = self._status() != self._published
@@ -209,10 +209,10 @@ class Board:
         while asked := self.keys.get(key := f"request/{self.rank}/{self._requests_answered + 1}"):
             self._requests_answered += 1
             topic, request = asked
-            desk = self.desks.get(topic)
+            handler = self.handlers.get(topic)
             reply = f"answer/{self.rank}/{self._requests_answered}"
             try:
-                self.keys.put(reply, (desk and desk.answer(request),))
+                self.keys.put(reply, (handler and handler.answer(request),))
             except Exception as error:  # The answer cannot be pickled.
                 self.keys.put(reply, (Failure(error, self.rank),))
             self.keys.remove(key)

@@ -15,7 +15,7 @@ from . import wire
 from .failure import Failure
 from .feed import Feed, Lookahead, Step
 from .regroup import Regrouper
-from .transport import Mail, Transport
+from .transport import Messenger, Transport
 
 
 class Sender(Feed):
@@ -33,7 +33,7 @@ class Sender(Feed):
         super().__init__(lookahead)
         self._replicas = replicas
         self._regrouper = regrouper
-        self._mail = Mail(transport) if transport else None
+        self._messenger = Messenger(transport) if transport else None
         self._others = range(1, transport.size if transport else 1)
         self._addressed = {rank // replicas for rank in self._others}
         self.per_step = per_step
@@ -69,22 +69,24 @@ class Sender(Feed):
         return True
 
     def step(self) -> Step | None:
-        if self._mail is not None:
-            self._mail.count_step()
+        if self._messenger is not None:
+            self._messenger.count_step()
         group: list[Item] = []
         try:
             if self._has_step():
                 group = self._peek()
                 last = not self._has_step(after=len(group)) and self.lookahead.error is None
                 parts, rows = self._regrouper.parts(group, last)
-                steps: list[Step | None] = [(batch, keep, last, rows if last else None) for batch, keep in parts]
+                steps: list[Step | None] = [
+                    (batch, valid_fraction, last, rows if last else None) for batch, valid_fraction in parts
+                ]
             elif self.lookahead.error is not None:
                 raise self.lookahead.error
             else:
                 steps = [None] * (len(self._others) + 1)
-            packed = {owner: wire.Parcel(steps[owner]) for owner in self._addressed}
+            packed = {owner: wire.Message(steps[owner]) for owner in self._addressed}
         except Exception as error:
-            self._send(dict.fromkeys(self._addressed, wire.Parcel(Failure(error, 0))))
+            self._send(dict.fromkeys(self._addressed, wire.Message(Failure(error, 0))))
             raise
         self._send(packed)
         for _ in group:
@@ -92,12 +94,12 @@ class Sender(Feed):
         return steps[0]
 
     def close(self) -> None:
-        if self._mail is not None:
-            self._mail.close()
+        if self._messenger is not None:
+            self._messenger.close()
 
-    def _send(self, packed: dict[int, wire.Parcel]) -> None:
-        if self._mail is not None:
-            self._mail.send((rank, packed[rank // self._replicas]) for rank in self._others)
+    def _send(self, packed: dict[int, wire.Message]) -> None:
+        if self._messenger is not None:
+            self._messenger.send((rank, packed[rank // self._replicas]) for rank in self._others)
 
 
 class Receiver(Feed):
@@ -105,16 +107,16 @@ class Receiver(Feed):
 
     def __init__(self, lookahead: Lookahead, transport: Transport, pin: Callable[[Any], Any] | None) -> None:
         super().__init__(lookahead)
-        self._mail = Mail(transport)
+        self._messenger = Messenger(transport)
         self._pin = pin
         self._begun = False
 
     def step(self) -> Step | None:
-        self._mail.count_step()
+        self._messenger.count_step()
         # Rank 0 is known to be in the loop, and may need hours to replay a stream up to the first batch.
-        step = self._mail.receive(0, bounded=self._begun)
+        step = self._messenger.receive(0, bounded=self._begun)
         self._begun = True
         return (self._pin(step[0]), *step[1:]) if step and self._pin else step
 
     def close(self) -> None:
-        self._mail.close()
+        self._messenger.close()

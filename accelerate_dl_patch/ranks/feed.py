@@ -24,13 +24,13 @@ class Lookahead:
         self.reader: Reader | None = None
         self.items: deque[Item] = deque()
         self._taken_cursor: Any = None
-        self.dry = True  # nothing more will come
+        self.exhausted = True  # nothing more will come
         self.error: Exception | None = None
 
     def open(self, opener: Callable[[], Reader | None]) -> None:
         try:
             self.reader = opener()
-            self.dry = self.reader is None
+            self.exhausted = self.reader is None
         except Exception as error:
             self.error = error
 
@@ -46,10 +46,10 @@ class Lookahead:
     @property
     def reads(self) -> int:
         """How far it is beyond the cursor. Finding the end is a read too."""
-        return len(self.items) + (self.dry and self.error is None)
+        return len(self.items) + (self.exhausted and self.error is None)
 
     def fill(self, count: int) -> None:
-        while len(self.items) < count and not self.dry:
+        while len(self.items) < count and not self.exhausted:
             assert self.reader is not None
             try:
                 if profiler._is_profiler_enabled:  # noqa: SLF001  torch's. Asking is far quicker than recording.
@@ -61,7 +61,7 @@ class Lookahead:
                 item = None
                 self.error = error
             if item is None:
-                self.dry = True
+                self.exhausted = True
             else:
                 self.items.append(item)
 
@@ -83,7 +83,8 @@ class Lookahead:
 
 
 # A plain tuple, because one is made and sent for each batch.
-# The batch, its `Item.keep`, whether it is the last, and the real samples of all ranks in a last step, if known.
+# The batch, its `Item.valid_fraction`, whether it is the last, and the real samples of all ranks in a last step, if
+# known.
 Step = tuple[Any, float | None, bool, int | None]
 
 
@@ -93,7 +94,7 @@ class Feed:
     reads = True
     per_step = 1  # batches that this rank reads for one step
     read_ahead = 2
-    traded = False  # whether some rank has run out in this epoch, so that others feed it
+    rebalanced = False  # whether some rank has run out in this epoch, so that others feed it
 
     def __init__(self, lookahead: Lookahead, waiting_room: Transport | None = None) -> None:
         self.lookahead = lookahead
@@ -152,7 +153,7 @@ class Feed:
                 raise lookahead.error
             return None
         item = lookahead.take()
-        return item.batch, item.keep, not lookahead.items and lookahead.error is None, None
+        return item.batch, item.valid_fraction, not lookahead.items and lookahead.error is None, None
 
     def close(self) -> None:
         """The script has left the loop."""

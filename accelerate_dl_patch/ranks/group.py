@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from . import wire
 from .failure import Failure
 from .rendezvous import Call, Combine, Rendezvous, first_true, script_rendezvous
-from .transport import Mail, connected_if_possible
+from .transport import Messenger, connected_if_possible
 
 T = TypeVar("T")
 
@@ -65,17 +65,17 @@ class Group:
             return {}
         assert self._rendezvous is not None
         transport = connected_if_possible(self._rendezvous)
-        mail = None if transport is None else Mail(transport)
+        messenger = None if transport is None else Messenger(transport)
         received = {}
         # All ranks go through the transfers in one order, so no two can wait for each other.
         for name, sender, receiver in transfers:
             content = self._attempt_alone(read, name) if sender == self.place else None
-            if mail is None:
+            if messenger is None:
                 content = self.combine(content, first_true)
             elif sender == self.place:
-                mail.send([(receiver, wire.Parcel(content))])
+                messenger.send([(receiver, wire.Message(content))])
             elif receiver == self.place:
-                content = mail.receive(sender)
+                content = messenger.receive(sender)
             if receiver == self.place:
                 received[name] = content or b""
         return received

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ..sources.contract import Item
 from . import progress
 from .feed import Lookahead
+from .identity import Origin
 from .rendezvous import Rendezvous
-from .seat import Origin
 
 Claim = tuple[int, int]  # a step, and the shard that has no batch for it
 
@@ -23,9 +23,9 @@ class PassNote(NamedTuple):
 
     origin: Origin
     shard: int
-    opened: int = 0  # the moment, or in another thread than the script's the meetings before it
-    generation: int = 0  # `Seat.generation`
-    ended: int = 0  # passes over the loader that had ended at that moment
+    opened: int = 0  # the count of collectives, or in another thread than the script's the meetings before it
+    generation: int = 0  # `LoaderIdentity.generation`
+    ended: int = 0  # passes over the loader that had ended at that count of collectives
     held: int = 0  # the meetings so far, by which a note that is out of date shows
     steps: int = 0  # that it has handed out
     covered: int | None = None  # the steps that its own batches were enough for, once it has run out
@@ -44,7 +44,7 @@ def claims_on_lenders(notes: Mapping[int, PassNote]) -> dict[int, list[Claim]]:
 
 
 class Lender:
-    """A pass's desk on the board."""
+    """A pass's handler on the board."""
 
     def __init__(self, lookahead: Lookahead, note: PassNote) -> None:
         self.own_note = note
@@ -80,10 +80,10 @@ class Lender:
         return self.note().is_committed
 
     def answer(self, request: list[Claim]) -> Any:
-        """The batch for the last claim, and its `Item.keep`. The others come first, whoever asks first."""
+        """The batch for the last claim, and its `Item.valid_fraction`. The others come first, whoever asks first."""
         self.set_aside(request)
         if (item := self.lent.get(request[-1])) is not None:
-            return item.batch, item.keep
+            return item.batch, item.valid_fraction
         padding = next(iter(self.lent.values()), None)
         return padding and (padding.batch, 0)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..errors import CheckpointError
 from . import progress
-from .board import Status, Test
+from .board import RankStatus, Test
 from .rendezvous import Call, script_rendezvous
 
 LOAD_THE_CHECKPOINT = "load the checkpoint"
@@ -17,27 +17,27 @@ LOAD_THE_CHECKPOINT = "load the checkpoint"
 _TOPIC = "load"
 
 
-class _Outcome(NamedTuple):
+class _LoadResult(NamedTuple):
     tried: str  # the name of the latest checkpoint that this rank has tried to load
-    moment: int
+    collective_count: int
     loaded: str | None  # of the latest that it could
 
 
-_latest = _Outcome("", 0, None)
+_latest = _LoadResult("", 0, None)
 _loads_so_far: Counter[str] = Counter()
-_saved_at: int | None = None  # a moment
+_saved_at: int | None = None  # a count of collectives
 _has_failed = False  # since the last check
 _has_gone_past: Test | None = None  # the latest load
 
 
 def note_save() -> None:
     global _saved_at
-    _saved_at = progress.moment() if script_rendezvous() else None
+    _saved_at = progress.collective_count() if script_rendezvous() else None
 
 
 def may_others_be_saving() -> bool:
     """Whether this rank has saved since the latest collective. The disk is then no fact that all ranks share."""
-    return _saved_at is not None and script_rendezvous() is not None and _saved_at == progress.moment()
+    return _saved_at is not None and script_rendezvous() is not None and _saved_at == progress.collective_count()
 
 
 def note_load(name: str, has_worked: bool) -> None:
@@ -45,7 +45,7 @@ def note_load(name: str, has_worked: bool) -> None:
     rendezvous = script_rendezvous()
     if rendezvous is None:
         return
-    _latest = _Outcome(name, progress.moment(), name if has_worked else _latest.loaded)
+    _latest = _LoadResult(name, progress.collective_count(), name if has_worked else _latest.loaded)
     _has_failed = _has_failed or not has_worked
     _has_gone_past = rendezvous.has_gone_past()
     rendezvous.board.announce(_TOPIC, _latest)
@@ -58,30 +58,37 @@ def check_agreement() -> None:
     if rendezvous is None or has_gone_past is None:
         return
 
-    def has_tried_too(status: Status) -> bool:
+    def has_tried_too(status: RankStatus) -> bool:
         theirs = status.notes.get(_TOPIC)
-        return theirs is not None and (theirs.tried, theirs.moment) == (_latest.tried, _latest.moment)
+        return theirs is not None and (theirs.tried, theirs.collective_count) == (
+            _latest.tried,
+            _latest.collective_count,
+        )
 
     others = [rank for rank in range(rendezvous.size) if rank != rendezvous.rank]
     call = Call(_TOPIC, LOAD_THE_CHECKPOINT)
     statuses = dict(rendezvous.statuses(others, lambda status: has_tried_too(status) or has_gone_past(status), call))
     for rank, status in sorted(statuses.items()):
         theirs = status.notes.get(_TOPIC)
-        if theirs is not None and theirs.moment >= _latest.moment and theirs.loaded not in (None, _latest.loaded):
+        if (
+            theirs is not None
+            and theirs.collective_count >= _latest.collective_count
+            and theirs.loaded not in (None, _latest.loaded)
+        ):
             raise CheckpointError(
                 f"Rank {rank} has loaded {theirs.loaded}, and rank {rendezvous.rank} could not, so they would go on "
-                "from different places. Mend what that load's error names, or load another checkpoint on all ranks."
+                "from different places. Fix what that load's error names, or load another checkpoint on all ranks."
             )
     _has_failed = False
 
 
-def draws_of(rank: int, name: str, own: list[str], is_wanted: bool) -> list[str] | None:
+def rng_checksums_of(rank: int, name: str, own: list[str], is_wanted: bool) -> list[str] | None:
     """The checksums of the generators that `rank` had as it came to the same load. None if it does not come."""
     rendezvous = script_rendezvous()
     if rendezvous is None:
         return None
     # A script may load the same checkpoint twice in a row, with other generators the second time.
-    load = f"{name} at {progress.moment()}"
+    load = f"{name} at {progress.collective_count()}"
     number = _loads_so_far[load] + 1
     _loads_so_far.clear()
     _loads_so_far[load] = number

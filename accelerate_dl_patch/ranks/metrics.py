@@ -15,13 +15,13 @@ from .transport import connected_if_possible
 class RealRows(NamedTuple):
     """How many leading rows of a result belong to the current batch's real samples."""
 
-    keep: float | None = None
+    valid_fraction: float | None = None
     short: tuple[int, int] | None = None  # for a short last batch: the usual number of rows, and its own
 
     def __call__(self, rows: int) -> int:
         if self.short and rows == self.short[0]:  # as from `loss.repeat(batch_size)`
             rows = self.short[1]
-        return rows if self.keep is None else math.ceil(round(rows * self.keep, 6))
+        return rows if self.valid_fraction is None else math.ceil(round(rows * self.valid_fraction, 6))
 
 
 def _through_the_hosts(sizes: list[list[int]]) -> list[Any] | None:

@@ -43,7 +43,7 @@ def _collectives() -> dict[str, int]:
     return {name: count for name, count in by_group.items() if count is not None}
 
 
-def moment() -> int:
+def collective_count() -> int:
     """Equal on all ranks at the same place in the script."""
     collectives = _collectives_on(dist.group.WORLD)
     return calls[GATHERS] if collectives is None else collectives

@@ -14,15 +14,15 @@ from .. import batches
 from ..sources.contract import Item
 from ..sources.share import real_part
 
-Parts = list[tuple[Any, float | None]]  # for each rank: its batch, and its `Item.keep`
+Parts = list[tuple[Any, float | None]]  # for each rank: its batch, and its `Item.valid_fraction`
 
 
-class _Span(NamedTuple):
+class _Rows(NamedTuple):
     """One rank's rows of a step."""
 
     start: int
     stop: int
-    keep: float | None
+    valid_fraction: float | None
 
 
 class Regrouper:
@@ -59,7 +59,7 @@ class Regrouper:
         if self._slice_fn is not None:
             return self._sliced_by_user(concatenate([item.batch for item in group]))
         if self._ranks == 1:
-            return [(first.batch, first.keep)], first.rows
+            return [(first.batch, first.valid_fraction)], first.rows
         if self._split and (rows := batches.plain_rows(first.batch)):
             return self._evenly(first.batch, rows, last), rows  # The collator may make any number of rows.
 
@@ -73,16 +73,16 @@ class Regrouper:
         if self._split:
             return self._split_any(first)
 
-        parts: Parts = [(item.batch, item.keep) for item in group]
+        parts: Parts = [(item.batch, item.valid_fraction) for item in group]
         parts += [(first.batch, 0)] * (self._ranks - len(group))
         if None in sizes:
             return parts, None
         return parts, sum(filter(None, sizes))
 
-    def _spans(self, rows: int) -> list[_Span]:
+    def _spans(self, rows: int) -> list[_Rows]:
         size = -(-rows // self._ranks)
         starts = range(0, size * self._ranks, size or 1)
-        return [_Span(start, start + size, real_part(rows - start, size)) for start in starts]
+        return [_Rows(start, start + size, real_part(rows - start, size)) for start in starts]
 
     def _evenly(self, whole: Any, rows: int, last: bool) -> Parts:
         needs_padding = last and rows % self._ranks
@@ -97,7 +97,7 @@ class Regrouper:
         parts: Parts = []
         for span in self._spans(rows):
             indices = [row % available for row in range(span.start, span.stop)]
-            parts.append((batches.take(whole, indices, available), span.keep))
+            parts.append((batches.take(whole, indices, available), span.valid_fraction))
         return parts
 
     def _split_any(self, item: Item) -> tuple[Parts, int]:
@@ -120,7 +120,7 @@ class Regrouper:
             whole = concatenate([whole, padding])
         parts: Parts = []
         for rank, span in enumerate(self._spans(rows)):
-            parts.append((self._cut(whole, span.start, span.stop, rank), span.keep))
+            parts.append((self._cut(whole, span.start, span.stop, rank), span.valid_fraction))
         return parts, rows
 
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ..checkpoint.files import digest
 from ..sources.contract import Relay
 from . import progress
-from .board import Board, Status
+from .board import Board, RankStatus
 from .rendezvous import Call, Rendezvous, script_rendezvous
 
 T = TypeVar("T")
@@ -42,24 +42,24 @@ def script_place() -> str:
 
 
 @dataclass
-class _History:
+class _RelayCounts:
     """Of this rank's relays."""
 
     prepares: Counter[str] = field(default_factory=Counter)  # by place
     passes: Counter[str] = field(default_factory=Counter)  # by place, since the latest collective
-    moment: int = -1
+    collective_count: int = -1
     sent: deque[str] = field(default_factory=deque)
 
 
-_histories: "WeakKeyDictionary[Board, _History]" = WeakKeyDictionary()
+_histories: "WeakKeyDictionary[Board, _RelayCounts]" = WeakKeyDictionary()
 
 
 def for_prepare(subject: str) -> Relay | None:
-    """Ranks may prepare a loader one after the other, as under `main_process_first`, so the moment has no say."""
+    """Ranks may prepare a loader one after the other, as under `main_process_first`, so collectives have no say."""
     rendezvous = script_rendezvous()
     if rendezvous is None:
         return None
-    prepares = _histories.setdefault(rendezvous.board, _History()).prepares
+    prepares = _histories.setdefault(rendezvous.board, _RelayCounts()).prepares
     place = f"{subject}/{script_place()}"
     prepares[place] += 1
     return _StoreRelay(rendezvous, f"relay/{place}/{prepares[place]}", occasion=None, last_number=0)
@@ -70,11 +70,11 @@ def for_pass(subject: str, last_number: float) -> Relay | None:
     rendezvous = script_rendezvous()
     if rendezvous is None:
         return None
-    history = _histories.setdefault(rendezvous.board, _History())
-    if history.moment != progress.moment():
-        history.moment = progress.moment()
+    history = _histories.setdefault(rendezvous.board, _RelayCounts())
+    if history.collective_count != progress.collective_count():
+        history.collective_count = progress.collective_count()
         history.passes.clear()
-    occasion = f"{subject}/{history.moment}"
+    occasion = f"{subject}/{history.collective_count}"
     place = f"{occasion}/{script_place()}"
     history.passes[place] += 1
     return _StoreRelay(rendezvous, f"relay/{place}/{history.passes[place]}", occasion, last_number)
@@ -93,8 +93,8 @@ class _StoreRelay(Relay):
         self._is_from_other_branch = False
         self._is_alone = False
 
-    def moment(self) -> int:
-        return progress.moment()
+    def collective_count(self) -> int:
+        return progress.collective_count()
 
     def share(self, number: int, own: T) -> T:
         if self._is_alone or number > self._last_number or self._board.is_store_gone:
@@ -133,7 +133,7 @@ class _StoreRelay(Relay):
     def _wait_for(self, key: str) -> None:
         has_gone_past = self._rendezvous.has_gone_past()
 
-        def is_settled(status: Status) -> bool:
+        def is_settled(status: RankStatus) -> bool:
             return self._board.keys.has(key) or has_gone_past(status)
 
         list(self._rendezvous.statuses([0], is_settled, Call("", "choose the order of the data")))

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ..errors import RankError
 from ..settings import settings
 from . import progress
-from .board import Board, Status, Test, Waiting, current_board
+from .board import Board, RankStatus, Test, Waiting, current_board
 from .failure import Failure
 
 ADVICE = "All ranks must do this together. To wait longer, pass timeout=SECONDS to accelerate_dl_patch.apply()."
@@ -74,7 +74,7 @@ class Rendezvous:
     def require(self, purpose: str, value: Any = None, combine: Combine = list) -> Any:
         """A meeting that all ranks have to come to."""
 
-        def has_left(status: Status) -> bool:
+        def has_left(status: RankStatus) -> bool:
             return status.has_left
 
         try:
@@ -94,10 +94,10 @@ class Rendezvous:
         """
         signs = [] if is_elsewhere is None else [is_elsewhere]
         if not self.thread:
-            call = call._replace(detail=f"{call.detail}/{progress.moment()}")
+            call = call._replace(detail=f"{call.detail}/{progress.collective_count()}")
             signs.append(self.has_gone_past())
 
-        def is_not_coming(status: Status) -> bool:
+        def is_not_coming(status: RankStatus) -> bool:
             return status.has_left or any(sign(status) for sign in signs)
 
         try:
@@ -110,7 +110,7 @@ class Rendezvous:
         counts = progress.counts()
         held = self.held
 
-        def test(status: Status) -> bool:
+        def test(status: RankStatus) -> bool:
             if status.has_left or progress.is_ahead(status.counts, counts):
                 return True
             other = status.waiting
@@ -123,7 +123,9 @@ class Rendezvous:
 
         return test
 
-    def statuses(self, ranks: Iterable[int], is_settled: Test, call: Call) -> Generator[tuple[int, Status], None, None]:
+    def statuses(
+        self, ranks: Iterable[int], is_settled: Test, call: Call
+    ) -> Generator[tuple[int, RankStatus], None, None]:
         """Wait for news of these ranks, which need not do anything for it. Yields each once it `is_settled`."""
         pending = list(ranks)
         try:
@@ -139,10 +141,10 @@ class Rendezvous:
                     if not pending:
                         return
         except _StoreLostError:
-            yield from ((rank, Status(has_left=True)) for rank in pending)
+            yield from ((rank, RankStatus(has_left=True)) for rank in pending)
 
     def ask(self, rank: int, call: Call, request: Any) -> Any:
-        """What the desk for `call.subject` on another rank answers. None if there is no such desk any more."""
+        """What the handler for `call.subject` on another rank answers. None if there is no such handler any more."""
         key = self.board.request(rank, call.subject, request)
         for _ in self._polls(call, lambda: [rank]):
             if (reply := self._keys.get(key)) is not None:
@@ -247,7 +249,7 @@ class Rendezvous:
             if not self.thread:
                 self.board.waiting = None
 
-    def _note_blocked_by(self, rank_zero: Status) -> None:
+    def _note_blocked_by(self, rank_zero: RankStatus) -> None:
         own = self.board.waiting
         other = rank_zero.waiting
         if self.thread or own is None or other is None:

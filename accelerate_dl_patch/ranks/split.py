@@ -17,11 +17,11 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from ..process import process_rank
-from .attendance import MOST_QUIET_STEPS, Attendance, ThreadAttendance
 from .balance import Balancer, Shard
 from .feed import Feed, Lookahead, Step
+from .identity import LoaderIdentity, Unconfirmed
 from .lending import Claim, Lender, PassNote, claims_on_lenders
-from .seat import Seat, Unconfirmed
+from .peers import MOST_QUIET_STEPS, PeerFinder, ThreadPeerFinder
 from .transport import connected
 
 _all_ranks_read = False
@@ -56,24 +56,24 @@ class _Contact(IntEnum):
 
 
 class SplitFeed(Feed):
-    def __init__(self, lookahead: Lookahead, seat: Seat, shard: Shard, outlook: Outlook) -> None:
+    def __init__(self, lookahead: Lookahead, identity: LoaderIdentity, shard: Shard, outlook: Outlook) -> None:
         super().__init__(lookahead)
         self.read_ahead = shard.ranks + shard.depth + 1
-        self._seat = seat
+        self._identity = identity
         self._shard = shard
         self._window = outlook.window
-        self._lender = Lender(lookahead, PassNote(seat.origin, shard.number))
-        self._attendance = (ThreadAttendance if seat.is_in_other_thread else Attendance)(seat, self._lender)
+        self._lender = Lender(lookahead, PassNote(identity.origin, shard.number))
+        self._peers = (ThreadPeerFinder if identity.is_in_other_thread else PeerFinder)(identity, self._lender)
         self._steps = 0
         self._balancer: Balancer | None = None  # while the ranks have met for the present step, or for good
         self._contact = _Contact.NONE
         self._has_missed_them = False  # whether they were seen to be elsewhere
         self._owed: list[Claim] = []
         self._last_step: int | None = None  # if the others have ended the epoch together with a peek of this rank
-        peek = seat.unconfirmed
-        seat.unconfirmed = None
+        peek = identity.unconfirmed
+        identity.unconfirmed = None
         # This comes before any reading: ranks that meet here wait for each other's replays, however long those take.
-        is_due = outlook.needs_others or _all_ranks_read or self._attendance.is_threaded
+        is_due = outlook.needs_others or _all_ranks_read or self._peers.is_threaded
         if is_due and not self._meet(outlook.to_skip):
             self._take_up(peek)
 
@@ -83,7 +83,7 @@ class SplitFeed(Feed):
 
     def _take_up(self, peek: Unconfirmed | None) -> None:
         """The others may have met a peek of this rank just now, and have gone on with what that gave them."""
-        if peek is not None and peek.moment == self._lender.own_note.opened and self._look_around():
+        if peek is not None and peek.collective_count == self._lender.own_note.opened and self._look_around():
             self._owed = peek.claims
 
     # The contract of a feed
@@ -102,18 +102,18 @@ class SplitFeed(Feed):
     def close(self) -> None:
         if self._balancer is not None:
             self._balancer.close()
-        self._attendance.leave()
+        self._peers.leave()
         note = self._lender.own_note
-        if self._is_joined or self._attendance.is_threaded or self._lender.has_seen_activity:
+        if self._is_joined or self._peers.is_threaded or self._lender.has_seen_activity:
             return
         if self._lender.lent:
-            self._seat.unconfirmed = Unconfirmed(note.opened, list(self._lender.lent))
+            self._identity.unconfirmed = Unconfirmed(note.opened, list(self._lender.lent))
         elif self._steps > 1 and not note.is_over:  # A rank that waits would take a peek's end for that of its pass.
-            self._attendance.note_end()
+            self._peers.note_end()
 
     def step(self) -> Step | None:
         if not self._is_joined:
-            self._attendance.sit_down()
+            self._peers.register()
             self._meet_if_due()
         step = self._step_apart() if self._balancer is None else self._step_together()
         is_over = step is None or step[2]
@@ -122,8 +122,8 @@ class SplitFeed(Feed):
             self._lender.note_down(steps=self._steps, is_over=is_over, is_committed=False)
             if self._steps == 1:
                 self._lender.watch_activity()
-        if is_over and (self._attendance.is_threaded or not self._is_joined):
-            self._attendance.note_end()
+        if is_over and (self._peers.is_threaded or not self._is_joined):
+            self._peers.note_end()
         return step
 
     # Steps
@@ -132,11 +132,11 @@ class SplitFeed(Feed):
         balancer = self._balancer
         assert balancer is not None
         step = balancer.step()
-        self.traded = self.traded or balancer.traded
+        self.rebalanced = self.rebalanced or balancer.rebalanced
         if self._is_joined:
             return step
         if self._steps < MOST_QUIET_STEPS:  # This may be a peek.
-            self._lender.lent.update({(self._steps, shard): item for shard, item in balancer.gifts.items()})
+            self._lender.lent.update({(self._steps, shard): item for shard, item in balancer.transfers.items()})
         balancer.finish_reports()  # The others may not come back for another step.
         balancer.close()
         self._balancer = None
@@ -151,16 +151,16 @@ class SplitFeed(Feed):
         with self._lender.lock:
             step = super().step()
             self._lender.set_aside([claim for claim in self._owed if claim[0] == self._steps])
-        self.traded = self.traded or bool(self._lender.lent)
+        self.rebalanced = self.rebalanced or bool(self._lender.lent)
         return step and (step[0], step[1], step[2] or self._steps + 1 == self._last_step, None)
 
     def _must_know_of_others(self) -> bool:
         if self._contact >= _Contact.SEEN:
             return True
-        if self._attendance.is_threaded or self._has_missed_them or self._steps >= MOST_QUIET_STEPS:
+        if self._peers.is_threaded or self._has_missed_them or self._steps >= MOST_QUIET_STEPS:
             return False
         # Without a sign of them, this may be the end of an evaluation on the main process, which must wait for nobody.
-        return process_rank() > 0 or self._steps < self._window or self._attendance.sees_a_neighbour()
+        return process_rank() > 0 or self._steps < self._window or self._peers.sees_a_neighbour()
 
     def _step_when_short(self) -> Step | None:
         """This rank has one batch left, or none."""
@@ -175,19 +175,19 @@ class SplitFeed(Feed):
         is_last = self._steps + 1 == self._last_step
         if self.lookahead.items:
             item = self.lookahead.take()
-            return item.batch, item.keep, is_last, None
-        self.traded = True
+            return item.batch, item.valid_fraction, is_last, None
+        self.rebalanced = True
         own = (self._steps, self._shard.number)
         for lender, claims in claims_on_lenders(notes).items():
             if own in claims:
-                lent = self._attendance.ask(lender, claims[: claims.index(own) + 1])
+                lent = self._peers.ask(lender, claims[: claims.index(own) + 1])
                 return lent and (*lent, is_last, None)
         return None
 
     # Finding the others
 
     def _look_around(self) -> dict[int, PassNote]:
-        notes = self._attendance.notes_of_those_further_on()
+        notes = self._peers.notes_of_those_further_on()
         self._last_step = next((note.steps for note in notes.values() if note.is_over), None)
         return notes
 
@@ -200,21 +200,21 @@ class SplitFeed(Feed):
         is_due = self._contact >= _Contact.MET or (is_active and is_worth_a_try)
         if not is_due or self._meet():
             return
-        if is_active and not self._attendance.is_threaded:
+        if is_active and not self._peers.is_threaded:
             self._has_missed_them = True
             self._lender.watch_activity()
 
     def _meet(self, to_skip: int = 0, is_short: bool = False) -> bool:
-        attendance = self._attendance
-        is_sure = self._lender.has_seen_activity or (_all_ranks_read and not attendance.is_threaded)
-        arrivals = attendance.meet(is_sure, to_skip, is_short)
+        peers = self._peers
+        is_sure = self._lender.has_seen_activity or (_all_ranks_read and not peers.is_threaded)
+        arrivals = peers.meet(is_sure, to_skip, is_short)
         if not arrivals:
             self._contact = min(self._contact, _Contact.SEEN)
             return False
-        assert attendance.rendezvous is not None
-        self._balancer = Balancer(self.lookahead, connected(attendance.rendezvous), self._shard)
+        assert peers.rendezvous is not None
+        self._balancer = Balancer(self.lookahead, connected(peers.rendezvous), self._shard)
         self._contact = _Contact.JOINED if all(arrival.is_sure for arrival in arrivals) else _Contact.MET
         if self._is_joined:
-            self.traded = self.traded or bool(self._lender.lent)
+            self.rebalanced = self.rebalanced or bool(self._lender.lent)
             self._lender.retire()
         return True

@@ -64,7 +64,7 @@ class Transport:
         store = self.rendezvous.board.keys.below(f"gloo/{name}")
         group = self._make_group(store, self.rank, self.size, limit)
         if not _SUMS_HEED_THEIR_OPTIONS:  # The first group has shown, in bounded time, that the ranks can connect.
-            group = self._make_group(dist.PrefixStore("patient", store), self.rank, self.size, _FOREVER)
+            group = self._make_group(dist.PrefixStore("unbounded", store), self.rank, self.size, _FOREVER)
         self._group = group
 
     def _make_group(self, store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
@@ -97,9 +97,9 @@ class Transport:
                 f"than {self._timeout.total_seconds():g} s. {ADVICE} ({error})"
             ) from error
 
-    def send(self, messages: list[tuple[int, torch.Tensor]], tag: int) -> None:
+    def send(self, tensors: list[tuple[int, torch.Tensor]], tag: int) -> None:
         with self._talking_to("a rank that it sends batches to") as group:
-            for work in [group.send([tensor], rank, tag) for rank, tensor in messages]:
+            for work in [group.send([tensor], rank, tag) for rank, tensor in tensors]:
                 work.wait(self._timeout)
 
     def receive(self, rank: int, tensor: torch.Tensor, tag: int, bounded: bool) -> None:
@@ -176,7 +176,7 @@ class Poll:
         return self._rows.tolist()
 
 
-class Mail:
+class Messenger:
     """The batches that ranks send each other in one pass. Its own tag keeps it apart from a nested loop's."""
 
     def __init__(self, transport: Transport) -> None:
@@ -184,8 +184,8 @@ class Mail:
         self._tag = transport.rendezvous.held
         self._name = None if transport.rendezvous.thread else f"pass {self._tag}"
         self._steps = progress.joint_steps  # An iterator may be closed after the modules have gone, at exit.
-        self._outgoing: dict[int, wire.Line] = defaultdict(wire.Line)
-        self._incoming: dict[int, wire.Line] = defaultdict(wire.Line)
+        self._outgoing: dict[int, wire.Endpoint] = defaultdict(wire.Endpoint)
+        self._incoming: dict[int, wire.Endpoint] = defaultdict(wire.Endpoint)
 
     def count_step(self) -> None:
         """A rank that waits for this one's batch is in no collective, and this is how it is seen to be ahead."""
@@ -196,9 +196,9 @@ class Mail:
         if self._name is not None:
             self._steps.pop(self._name, None)
 
-    def send(self, parcels: Iterable[tuple[int, wire.Parcel]]) -> None:
-        messages = [(rank, part) for rank, parcel in parcels for part in self._outgoing[rank].messages(parcel)]
-        self._transport.send(messages, self._tag)
+    def send(self, messages: Iterable[tuple[int, wire.Message]]) -> None:
+        tensors = [(rank, part) for rank, message in messages for part in self._outgoing[rank].tensors(message)]
+        self._transport.send(tensors, self._tag)
 
     def receive(self, rank: int, bounded: bool = True) -> Any:
         """What `rank` sent. If that is a `Failure`, it is raised."""

@@ -40,7 +40,7 @@ class _Pickler(pickle.Pickler):
         return _tensor, (data, value.dtype, tuple(value.shape), value.requires_grad)
 
 
-class Parcel:
+class Message:
     """A pickled value. Packing is the step that can fail, so it is kept apart from sending."""
 
     def __init__(self, value: Any) -> None:
@@ -61,7 +61,7 @@ class Parcel:
         _SIZES.pack_into(self.body, 0, len(self.body), len(large))
 
 
-class Line:
+class Endpoint:
     """One end of the traffic from one rank to another.
 
     A receiver has to know a message's size. Both ends assume the size of the one before, so that batches of a
@@ -88,16 +88,16 @@ class Line:
             self._lent.append((memory, weakref.ref(buffers[-1])))
         return buffers
 
-    def messages(self, parcel: Parcel) -> list[torch.Tensor]:
+    def tensors(self, message: Message) -> list[torch.Tensor]:
         expected = self._expected
-        size = len(parcel.body)
+        size = len(message.body)
         self._expected = size + _SLACK
         if size <= expected:
             padded = bytearray(expected)
-            padded[:size] = parcel.body
-            return [torch.frombuffer(padded, dtype=torch.uint8), *parcel.large]
-        body = torch.frombuffer(parcel.body, dtype=torch.uint8)
-        return [body[:expected], body[expected:], *parcel.large]
+            padded[:size] = message.body
+            return [torch.frombuffer(padded, dtype=torch.uint8), *message.large]
+        body = torch.frombuffer(message.body, dtype=torch.uint8)
+        return [body[:expected], body[expected:], *message.large]
 
     def read(self, receive: Callable[[torch.Tensor], None]) -> Any:
         """The next value. `receive` reads one message into the tensor that it is given."""

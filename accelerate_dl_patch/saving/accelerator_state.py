@@ -22,7 +22,7 @@ from ..checkpoint.samples import without_samples
 from ..checkpoint.stock import check_random_states, numpy_arrays_allowed
 from ..errors import CheckpointError
 from ..loaders.base import Loader
-from ..messages import explain, script_line, warn_once
+from ..messages import script_line, warn_inexact, warn_once
 from ..patches import Function
 from ..process import is_distributed
 from ..ranks import loads
@@ -33,14 +33,14 @@ from ..state import rng
 from ..state.rng import RngState
 from .alive import loaders_to_save
 from .latest import group_to_look, newest_complete, numbered
-from .loading import Loading, Target
+from .loading import Loading, LoadTarget
 from .survey import is_one_machine, listing, own_disk_suffices, survey
 
 _PREFIX = "checkpoint_"
 
 
 @dataclass(frozen=True)
-class _Run:
+class _AcceleratorRun:
     """What is saved beside the positions."""
 
     serial: int
@@ -69,8 +69,8 @@ def _our_loaders(accelerator: Accelerator) -> list[Loader]:
     return [loader for loader in accelerator._dataloaders if isinstance(loader, Loader)]
 
 
-def _target(loader: Loader) -> Target:
-    return Target(loader.patch_core, continues=loader.use_stateful_dataloader)
+def _target(loader: Loader) -> LoadTarget:
+    return LoadTarget(loader.patch_core, continues=loader.use_stateful_dataloader)
 
 
 @contextmanager
@@ -130,7 +130,7 @@ def patched_save_state(stock: Function) -> Function:
         cores = {place: loader.patch_core for place, loader in loaders_to_save(self._dataloaders).items()}
         positions = {place: core.position() for place, core in cores.items()}
         steps = [core.step_among_ranks(place, positions[place]) for place, core in cores.items()]
-        run = _Run(notes.saves, self.step, rng.capture())
+        run = _AcceleratorRun(notes.saves, self.step, rng.capture())
         save = files.Save(folder, self.process_index, self.num_processes, positions, run, steps)
         if is_automatic:
             _clear_the_way(self, folder)
@@ -208,7 +208,7 @@ def patched_load_state(stock: Function) -> Function:
         if loading.has_positions:
             _go_on_from(self, loading, random_state)
         elif targets and not any(loading.resumes):
-            explain(
+            warn_inexact(
                 f"{folder} was written without accelerate_dl_patch and holds no data position. As in stock, a shuffled "
                 "epoch may get another order, and a stream is replayed. Checkpoints from now on are exact."
             )
@@ -247,7 +247,7 @@ class _NoCheckpointError(CheckpointError, FileNotFoundError, IndexError):
 
 
 def _go_on_from(accelerator: Accelerator, loading: Loading, random_state: Path) -> None:
-    run = stored.as_record(loading.run, _Run)
+    run = stored.as_record(loading.run, _AcceleratorRun)
     notes = _notes(accelerator)
     notes.saves = run.serial
     notes.loading = loading if loading.is_waiting else None
@@ -255,8 +255,8 @@ def _go_on_from(accelerator: Accelerator, loading: Loading, random_state: Path) 
         accelerator.step = run.accumulation_step  # A rank that is new has no file of stock's for it.
     if random_state.exists() and loading.has_own_files:  # Without those, an earlier save may have left it.
         return
-    if (draws := loading.draws(run.rng)) is not None:
-        rng.restore(draws)
+    if (rng_state := loading.rng_state(run.rng)) is not None:
+        rng.restore(rng_state)
     elif loading.has_own_files:
         warn_once(f"{random_state} is missing, so random draws will differ from the saved run's.", any_rank=True)
 
@@ -268,14 +268,14 @@ def patched_prepare_data_loader(stock: Function) -> Function:
         if loading is None or not loading.is_waiting:
             return stock(self, *args, **kwargs)
         place = len(self._dataloaders)
-        loaded_draws = rng.capture()
+        loaded_rng_state = rng.capture()
         loader = stock(self, *args, **kwargs)
         is_new = isinstance(loader, Loader) and len(self._dataloaders) > place
         if not is_new:
             return loader
         was_saved = loading.serve_late(_target(loader), self._custom_objects)
         if was_saved:
-            rng.restore(loaded_draws)  # Stock has drawn a seed for the sampler, as it had before the save.
+            rng.restore(loaded_rng_state)  # Stock has drawn a seed for the sampler, as it had before the save.
         return loader
 
     return prepare_data_loader

@@ -17,7 +17,7 @@ def loaders_to_save(prepared: list[Any]) -> dict[int, Loader]:
     """By their places among the patch's loaders. `prepared` is the accelerator's own list."""
     in_use = [place for place, loader in enumerate(prepared) if _is_in_use(loader)]
     # A resumed script must not be given the position of a loader that it had finished with.
-    trained = [place for place in in_use if prepared[place].patch_core.progress.habits.trains]
+    trained = [place for place in in_use if prepared[place].patch_core.progress.observer.trains]
     is_any_over = any(not prepared[place].patch_core.progress.open for place in trained)
     if len(in_use) > _FEW or (len(trained) > 1 and is_any_over):
         _mark_the_abandoned(prepared, in_use)
@@ -29,7 +29,7 @@ def loaders_to_save(prepared: list[Any]) -> dict[int, Loader]:
 
 def _recency(loader: Loader) -> tuple[bool, bool, int]:
     progress = loader.patch_core.progress
-    may_be_trained_on = bool(progress.habits.trains) or not progress.is_training_visible
+    may_be_trained_on = bool(progress.observer.trains) or not progress.is_training_visible
     return may_be_trained_on, bool(progress.open), progress.closed_at
 
 

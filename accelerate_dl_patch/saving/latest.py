@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..checkpoint.files import POSITION_NAME, RECORD_NAME, read_record
 from ..messages import script_line, warn_once
 from ..ranks import loads, progress
-from ..ranks.board import Status
+from ..ranks.board import RankStatus
 from ..ranks.group import Group
 from ..ranks.rendezvous import Call, script_rendezvous
 from .survey import is_one_machine, lacks_trainer_state, listing, survey
@@ -143,7 +143,7 @@ def _is_without_rank_zero(folder: Path) -> bool:
 
 
 class _Answer(NamedTuple):
-    moment: int
+    collective_count: int
     number: int  # of the call, among those at that moment
     parent: Path
     name: str | None
@@ -155,20 +155,20 @@ def _as_on_rank_zero(parent: Path, name: str | None, call: Call, must_hear: bool
     if rendezvous is None:
         return name
     board = rendezvous.board
-    moment = progress.moment()
+    collective_count = progress.collective_count()
     before = board.announced(call.subject)
-    number = 1 + (before.number if before and before.moment == moment else 0)
-    board.announce(call.subject, _Answer(moment, number, parent, name))
+    number = 1 + (before.number if before and before.collective_count == collective_count else 0)
+    board.announce(call.subject, _Answer(collective_count, number, parent, name))
 
-    def answer_in(status: Status) -> _Answer | None:
+    def answer_in(status: RankStatus) -> _Answer | None:
         answer = status.notes.get(call.subject)
-        if answer is None or (answer.moment, answer.number) != (moment, number):
+        if answer is None or (answer.collective_count, answer.number) != (collective_count, number):
             return None
         return answer if must_hear or answer.parent == parent else None
 
     has_gone_past = rendezvous.has_gone_past()
 
-    def is_settled(status: Status) -> bool:
+    def is_settled(status: RankStatus) -> bool:
         return not must_hear or answer_in(status) is not None or has_gone_past(status)
 
     if board.rank == 0 or not (must_hear or board.keys.is_open):

@@ -19,7 +19,7 @@ from ..checkpoint.position import Position
 from ..errors import CheckpointError
 from ..loaders.core import LoaderCore
 from ..loaders.trial import detour
-from ..messages import begin_resume, explain
+from ..messages import begin_resume, warn_inexact
 from ..ranks import loads
 from ..ranks.group import Group
 from ..state import rng
@@ -30,7 +30,7 @@ from .positions import SavedPositions
 _TORCH = 2  # its place in an `RngState`
 
 
-class Target(NamedTuple):
+class LoadTarget(NamedTuple):
     """A loader that is to be given its position."""
 
     core: LoaderCore
@@ -41,7 +41,7 @@ class Loading:
     def __init__(
         self,
         folder: Path,
-        targets: Sequence[Target],
+        targets: Sequence[LoadTarget],
         rank: int,
         processes: int,
         group: Group,
@@ -57,7 +57,7 @@ class Loading:
         self._targets = targets
         self._waiting: dict[int, Position] = {}
         self._unmatched = 0
-        self._draws_like_first: tuple[bool, ...] = ()
+        self._rng_like_first: tuple[bool, ...] = ()
         self.has_positions = bool(saved.loaders)
         if not self.has_positions:
             self.resumes = group.attempt(self._from_stock)
@@ -71,7 +71,7 @@ class Loading:
         self._unmatched = len(targets) - len(pairs)
         self.resumes = self._decide([(target, pairs.get(place)) for place, target in enumerate(targets)])
         if saved.processes == processes and len(saved.ranks) < processes:
-            self._compare_draws()
+            self._compare_rng_state()
         saved.go_on_alone()
 
     @property
@@ -89,16 +89,16 @@ class Loading:
             resumes.append(core.decide({0: core.position_in(state)}, 0, continues) if state else None)
         return resumes
 
-    def _decide(self, pairs: list[tuple[Target, int | None]]) -> list[Resume | None]:
+    def _decide(self, pairs: list[tuple[LoadTarget, int | None]]) -> list[Resume | None]:
         saved = self._saved
         group = saved.group
 
-        def decide(target: Target, number: int | None, cause: str | None = None) -> Resume | None:
+        def decide(target: LoadTarget, number: int | None, cause: str | None = None) -> Resume | None:
             if number is None:
                 return None
             return target.core.decide(saved.of(number), saved.rank, target.continues, cause)
 
-        # Outlines are enough to learn which other ranks' positions are needed whole.
+        # Summaries are enough to learn which other ranks' positions are needed whole.
         needed: set[Key] = set()
         for target, number in pairs:
             with suppress(CheckpointError):
@@ -110,46 +110,46 @@ class Loading:
         resumes = group.attempt(lambda: [decide(target, number) for target, number in pairs])
 
         # If one rank cannot go on with its epoch, none can.
-        misfits = {
+        incompatible = {
             number: resume.reason
             for (_, number), resume in zip(pairs, resumes, strict=True)
             if resume and resume.outcome in (Outcome.RESTART, Outcome.SET_ASIDE)
         }
-        everyones = {number: reason for own in group.gather(misfits) for number, reason in own.items()}
+        everyones = {number: reason for own in group.gather(incompatible) for number, reason in own.items()}
         return [
             decide(target, number, everyones[number]) if number in everyones else resume
             for (target, number), resume in zip(pairs, resumes, strict=True)
         ]
 
-    def _compare_draws(self) -> None:
+    def _compare_rng_state(self) -> None:
         """Some ranks have not saved. If the script seeds all ranks alike, the first one's draws are theirs too."""
         saved = self._saved
-        loaders_draws = [_generators_in(target.core.source.loader) for target in self._targets]
-        own = [digest(part) for part in (*rng.capture(), loaders_draws)]
-        first = loads.draws_of(saved.ranks[0], saved.folder.name, own, is_wanted=not self.has_own_files)
+        loaders_rng_state = [_generators_in(target.core.source.loader) for target in self._targets]
+        own = [digest(part) for part in (*rng.capture(), loaders_rng_state)]
+        first = loads.rng_checksums_of(saved.ranks[0], saved.folder.name, own, is_wanted=not self.has_own_files)
         if self.has_own_files:
             return
         alike = tuple(map(str.__eq__, own, first or [""] * len(own)))
         if not alike[_TORCH]:
-            explain(
+            warn_inexact(
                 "Not every rank has saved this checkpoint, and the ranks are not seeded alike. Their samples go on "
                 "exactly, but the other ranks' random draws do not. To keep those too, save on all ranks.",
                 any_rank=True,
             )
-        self._draws_like_first = alike[:-1]
+        self._rng_like_first = alike[:-1]
         has_same_generators = alike[-1]
-        if self._draws_like_first[_TORCH] and has_same_generators:
+        if self._rng_like_first[_TORCH] and has_same_generators:
             self.resumes = [
                 resume and _as_own(resume, target) for resume, target in zip(self.resumes, self._targets, strict=True)
             ]
 
-    def draws(self, saved: rng.RngState | None) -> rng.RngState | None:
+    def rng_state(self, saved: rng.RngState | None) -> rng.RngState | None:
         """What this rank's generators should hold, given those that were saved with `run`."""
         if saved is None or self.has_own_files:
             return saved
-        if not self._draws_like_first:
+        if not self._rng_like_first:
             return None
-        return tuple(part if alike else None for part, alike in zip(saved, self._draws_like_first, strict=True))
+        return tuple(part if alike else None for part, alike in zip(saved, self._rng_like_first, strict=True))
 
     def carry_out(self, registered: Collection[Any] = ()) -> None:
         detour.end()
@@ -160,7 +160,7 @@ class Loading:
                 target.core.resume(resume, registered)
         interrupted = [each for each in self._waiting.values() if each.is_mid_epoch and each.trains is not False]
         if interrupted and self._unmatched:
-            explain(
+            warn_inexact(
                 f"The checkpoint holds a position at step {interrupted[0].step} that fits no prepared loader. "
                 "It waits for one that is prepared later. If the data has changed, its epoch starts again."
             )
@@ -169,7 +169,7 @@ class Loading:
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def serve_late(self, target: Target, registered: Collection[Any]) -> bool:
+    def serve_late(self, target: LoadTarget, registered: Collection[Any]) -> bool:
         """Give a loader that is prepared after the load its position. Returns whether the saved run had made it."""
         numbers = match_late(target.core.layout, self._waiting)
         if not numbers:
@@ -196,7 +196,7 @@ def _generators_in(loader: Any) -> GeneratorStates:
     return Generators(parts_of([getattr(loader, name, None) for name in ("collate_fn", "dataset")])).capture()
 
 
-def _as_own(resume: Resume, target: Target) -> Resume:
+def _as_own(resume: Resume, target: LoadTarget) -> Resume:
     position = resume.position
     layout = target.core.layout
     is_same_reading = position.layout is not None and reads_alike(position.layout, layout) and layout.mode != DISPATCHED

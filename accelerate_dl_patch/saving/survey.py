@@ -164,7 +164,7 @@ _MOST_RANKS_THAT_LOOK_ALONE = 64  # Each then reads every rank's files, which a 
 
 
 @dataclass(frozen=True)
-class Survey:
+class DiskSurvey:
     contents: Contents  # Its `holders` are disks.
     ranks_by_disk: list[list[int]]  # places in the group
 
@@ -184,13 +184,13 @@ class Survey:
         return ranks[key.rank % len(ranks)]
 
 
-def survey(folder: Path, group: Group, sees_all_disks: bool = True) -> Survey:
+def survey(folder: Path, group: Group, sees_all_disks: bool = True) -> DiskSurvey:
     """Unless the group `sees_all_disks`, a folder that has nothing of rank 0 may be another rank's own."""
     # Ranks that see the same files are on the same disk, and only the first of them reads it.
     ranks_by_disk = group.combine(_identity_of_disk(folder), _grouped)
     is_first = any(ranks[0] == group.place for ranks in ranks_by_disk)
     contents = group.combine(view_of(folder) if is_first else None, partial(_judged, folder, sees_all_disks))
-    return Survey(contents, ranks_by_disk)
+    return DiskSurvey(contents, ranks_by_disk)
 
 
 def _grouped(disks: list[str]) -> list[list[int]]:

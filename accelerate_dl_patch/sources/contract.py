@@ -28,7 +28,7 @@ class Relay(Protocol):
     def share(self, number: int, own: T) -> T:
         """Rank 0's value with that number. It is this rank's own if rank 0 turns out to be elsewhere."""
 
-    def moment(self) -> int:
+    def collective_count(self) -> int:
         """Changes with every collective."""
 
 
@@ -45,7 +45,7 @@ class Sharding:
 
 
 @dataclass(frozen=True)
-class Opening:
+class OpenRequest:
     """A pass that is about to begin."""
 
     epoch: int
@@ -65,7 +65,7 @@ class Opening:
 class Item:
     batch: Any
     rows: int | None  # samples in the batch, where the source knows
-    keep: float | None  # the leading fraction of them that is real; None if none is padding
+    valid_fraction: float | None  # the leading fraction of them that is real; None if none is padding
     cursor: Any
 
 
@@ -116,7 +116,7 @@ class Traits:
     seeks: bool = True  # whether it is known to reach a cursor without reading the data before it
     jumps: bool = False  # whether it can do that for any step
     continues_after_break: bool = False  # whether a new pass picks up where a broken-off one stopped
-    knows_padding: bool = True  # whether `Item.keep` can be trusted
+    knows_padding: bool = True  # whether `Item.valid_fraction` can be trusted
 
 
 class Source(Protocol):
@@ -134,7 +134,7 @@ class Source(Protocol):
     def set_epoch(self, epoch: int, reach: Reach) -> None:
         """When the script calls, and again as each pass begins. `reach` says which of its objects hear of it."""
 
-    def open(self, opening: Opening) -> Reader | None:
+    def open(self, request: OpenRequest) -> Reader | None:
         """Begin a pass. Unless it `reads`, this only draws the seeds that reading would, and returns None."""
 
     def carry_over(self) -> CarryOver:
@@ -153,5 +153,5 @@ class Source(Protocol):
                 not, this undoes a pass since that load.
         """
 
-    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+    def is_overridden_by_script(self, saved: InEpoch | None) -> bool:
         """Whether the script has told the sampler or the stream something else than in `saved`, as where to start."""

@@ -28,7 +28,7 @@ class Note:
         self.content = content
 
 
-class _Host(Dataset[Any]):
+class _TaskDataset(Dataset[Any]):
     def __init__(self, reader: Any) -> None:
         self.reader = reader
 
@@ -150,7 +150,7 @@ class Workers:
         return self.seeding is not None and self.are_persistent
 
     def begin_pass(self, has_own: bool) -> None:
-        """`has_own` is `Opening.has_own_workers`."""
+        """`has_own` is `OpenRequest.has_own_workers`."""
         if has_own or self._serve_one_pass:
             self.reset(None)
         self._serve_one_pass = has_own
@@ -184,7 +184,7 @@ class Workers:
         seeding = self.seeding
         if pool is None or self.are_busy:
             self._tasks = _Tasks()
-            pool = self._build(_Host(reader), self._tasks, bare)
+            pool = self._build(_TaskDataset(reader), self._tasks, bare)
         self._pool = pool if pool.persistent_workers else None
         feed = self._tasks
         feed.current = tasks

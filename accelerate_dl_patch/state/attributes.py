@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..messages import explain
+from ..messages import warn_inexact
 from .changes import Attributes, copy_of, generators_lost_with, record
 from .declared import Declared, declares_state
 from .generators import EMPTY, EPOCH, Generators, is_generator
@@ -247,9 +247,9 @@ class ChangedAttributes:
     def set_by_script(self) -> set[Slot]:
         """What the script has set outside of a pass, and may have told a sampler or a stream where to start by."""
         self._notice_the_script()
-        return {each.slot for each in self._set_between_passes if self._may_steer(each)}
+        return {each.slot for each in self._set_between_passes if self._may_override(each)}
 
-    def _may_steer(self, attribute: Tracked) -> bool:
+    def _may_override(self, attribute: Tracked) -> bool:
         value = attribute.value
         is_feedback = attribute.slot in self._set_in_saved_run and isinstance(value, MUTABLE)  # each sample's loss, say
         is_epoch = attribute.name.endswith(EPOCH) and hasattr(attribute.owner, "set_epoch")
@@ -293,9 +293,9 @@ class ChangedAttributes:
         if not changes:
             return Attributes()
         declared = [self._stages[path] for path in self._declared]
-        saved, obstacles = record(changes, self._tracked.values(), self._limit.room, declared)
-        if obstacles:
-            self.withheld = generators_lost_with(obstacles, changes, self.generators.found())
+        saved, unsavable = record(changes, self._tracked.values(), self._limit.room, declared)
+        if unsavable:
+            self.withheld = generators_lost_with(unsavable, changes, self.generators.found())
         return saved
 
     # Loading
@@ -333,7 +333,7 @@ class ChangedAttributes:
         paths |= {slot[0] for slot in saved.starts.keys() - saved.by_script if self._began_otherwise(slot, saved)}
         with_state = {path for path, name in [*saved.values, *saved.orders, *saved.generators] if name != EPOCH}
         for path in paths & with_state & self.owners.keys():
-            explain(
+            warn_inexact(
                 f"This run's {type(self.owners[path]).__name__} has another seed or other contents than the "
                 "saved run's. It is left as the script has made it, so its order does not go on from the checkpoint. "
                 "Build it as before to resume exactly."

@@ -70,8 +70,8 @@ def record(
     """
     copies = _copies(changes, room)
     uncopied = [change.attribute for change in changes if change.attribute.slot not in copies]
-    obstacles = [each for each in uncopied if not each.is_only_the_scripts]
-    left_out = {each.stage for each in obstacles}
+    unsavable = [each for each in uncopied if not each.is_only_the_scripts]
+    left_out = {each.stage for each in unsavable}
     without_the_scripts = {each.stage for each in uncopied}
 
     def is_stored(change: Change) -> bool:
@@ -79,23 +79,23 @@ def record(
         return change.attribute.stage not in dropped and not is_generator(change.value)  # `Generators` has those.
 
     stored = {change.attribute.slot: change for change in changes if is_stored(change)}
-    unsaved = [each for each in obstacles if each.stage not in declared]
+    unsaved = [each for each in unsavable if each.stage not in declared]
     saved = Attributes(
         values={slot: copies[slot] for slot, change in stored.items() if change.order is None},
         orders={slot: change.order for slot, change in stored.items() if change.order is not None},
         starts=_starts_behind(stored, tracked),
         by_script=tuple(slot for slot, change in stored.items() if change.attribute.is_only_the_scripts),
-        left_out=tuple(sorted({each.path for each in obstacles})),
+        left_out=tuple(sorted({each.path for each in unsavable})),
         lost=tuple(f"{type(each.owner).__name__}.{each.name}" for each in unsaved if _is_a_loss(each.stage, changes)),
     )
     return saved, unsaved
 
 
-def generators_lost_with(obstacles: list[Tracked], changes: list[Change], generators: dict[Slot, Any]) -> list[Any]:
+def generators_lost_with(unsavable: list[Tracked], changes: list[Change], generators: dict[Slot, Any]) -> list[Any]:
     """Those from `prepare` go on if their object lacks only what it will build or open again."""
-    stages = {each.stage for each in obstacles}
+    stages = {each.stage for each in unsavable}
     replaced = {change.attribute.slot for change in changes if change.attribute.stage in stages}
-    lacking = {each.path for each in obstacles if not (each.is_lazy or _is_opened(each))}
+    lacking = {each.path for each in unsavable if not (each.is_lazy or _is_opened(each))}
     return [generator for slot, generator in generators.items() if slot[0] in lacking or slot in replaced]
 
 

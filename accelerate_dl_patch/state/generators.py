@@ -239,7 +239,7 @@ def kind_of(generator: Any) -> GeneratorKind:
 # Those that some objects keep
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     """Where a generator is kept: in an attribute, or under a key in the collection there."""
 
     owner: Any
@@ -255,20 +255,20 @@ class _Place(NamedTuple):
         return value if is_generator(value) else None
 
 
-def _places(owners: Owners) -> dict[Slot, _Place]:
+def _places(owners: Owners) -> dict[Slot, _Location]:
     places = {}
     for path, owner in owners.items():
         if isinstance(owner, functools.partial):  # Its `args` cannot be replaced, but a generator is restored in place.
             for number, value in enumerate(owner.args):
                 if is_generator(value):
-                    places[path, str(number)] = _Place(SimpleNamespace(generator=value), "generator")
+                    places[path, str(number)] = _Location(SimpleNamespace(generator=value), "generator")
         for name, value in attributes_of(owner).items():
             # An empty `generator` is filled in later by Accelerate, or by transformers' collators.
             if is_generator(value) or (value is None and name == "generator"):
-                places[path, name] = _Place(owner, name)
+                places[path, name] = _Location(owner, name)
             for key, entry in entries_of(value):
                 if is_generator(entry):
-                    places[path, f"{name}[{key}]"] = _Place(owner, name, (key,))
+                    places[path, f"{name}[{key}]"] = _Location(owner, name, (key,))
     return places
 
 

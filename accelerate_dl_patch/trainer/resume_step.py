@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 from ..checkpoint.decide import Outcome, Resume
 from ..checkpoint.layout import Layout
 from ..errors import PatchError
-from .run import Run
+from .run import TrainerRun
 
 
-class Place(NamedTuple):
+class EpochAndStep(NamedTuple):
     epoch: int
     steps: int  # of the optimizer, in that epoch
 
-    def moved_by(self, steps: int, budget: "Budget") -> "Place":
+    def moved_by(self, steps: int, budget: "Budget") -> "EpochAndStep":
         if not budget.has_length:
-            return Place(self.epoch, max(self.steps + steps, 0))
-        return Place(*divmod(max(self.epoch * budget.steps_per_epoch + self.steps + steps, 0), budget.steps_per_epoch))
+            return EpochAndStep(self.epoch, max(self.steps + steps, 0))
+        return EpochAndStep(
+            *divmod(max(self.epoch * budget.steps_per_epoch + self.steps + steps, 0), budget.steps_per_epoch)
+        )
 
 
 class Budget:
@@ -49,13 +51,15 @@ def _is_budget(values: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Steering:
-    place: Place
+class Override:
+    place: EpochAndStep
     loader_step: int | None  # what the position's step is called in Trainer's count
     surplus: int  # optimizer steps that the run has taken beyond what its place would take under this layout
 
 
-def steer(resume: Resume, run: Run, layout: Layout, budget: Budget, args: Any, parts: int = 1) -> Steering:
+def override_for(
+    resume: Resume, run: TrainerRun, layout: Layout, budget: Budget, args: Any, parts: int = 1
+) -> Override:
     """Find the position in Trainer's terms, and leave it enough steps and epochs in `budget` to finish the data.
 
     Trainer gets each of the loader's batches in `parts` pieces.
@@ -67,11 +71,11 @@ def steer(resume: Resume, run: Run, layout: Layout, budget: Budget, args: Any, p
         step = run.samples // layout.samples_per_step
     loader_step = None
     if position.finished or (budget.has_length and step * parts >= budget.batches_per_epoch):
-        place = Place(position.epoch + 1, 0)
+        place = EpochAndStep(position.epoch + 1, 0)
     else:
         steps = step * parts // accumulation
         # Without a length, an epoch lasts at most `max_steps`, and must not seem further along than the run is.
-        place = Place(position.epoch, steps if budget.has_length else min(steps, run.global_step))
+        place = EpochAndStep(position.epoch, steps if budget.has_length else min(steps, run.global_step))
         loader_step = place.steps * accumulation // parts or step or position.step
 
     surplus = run.global_step - (place.epoch * budget.steps_per_epoch + place.steps)
@@ -81,16 +85,16 @@ def steer(resume: Resume, run: Run, layout: Layout, budget: Budget, args: Any, p
         budget.max_steps += surplus
     elif budget.has_length:
         budget.epochs = -((surplus - args.max_steps) // budget.steps_per_epoch)
-    return Steering(place, loader_step, surplus)
+    return Override(place, loader_step, surplus)
 
 
-class SteeredStep(int):
-    """A global step whose quotient and remainder are a `Place`."""
+class OverriddenStep(int):
+    """A global step whose quotient and remainder are an `EpochAndStep`."""
 
-    def __new__(cls, step: int, place: Place) -> "SteeredStep":
+    def __new__(cls, step: int, place: EpochAndStep) -> "OverriddenStep":
         return super().__new__(cls, step)
 
-    def __init__(self, step: int, place: Place) -> None:
+    def __init__(self, step: int, place: EpochAndStep) -> None:
         self._place = place
         self._asked: set[str] = set()
 

@@ -16,15 +16,15 @@ from ..checkpoint.stock import numpy_arrays_allowed
 from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
 from ..loaders.trial import detour
-from ..messages import explain, warn_once
+from ..messages import warn_inexact, warn_once
 from ..patches import Function
 from ..ranks.group import Group
 from ..ranks.loads import LOAD_THE_CHECKPOINT
-from ..saving.loading import Loading, Target
+from ..saving.loading import Loading, LoadTarget
 from ..state import rng
 from .cutter import BatchCutter
-from .resume_step import Budget, SteeredStep, Steering, steer
-from .run import Run
+from .resume_step import Budget, OverriddenStep, Override, override_for
+from .run import TrainerRun
 
 
 def lasting_eval_loaders(trainer: Any) -> dict[str, Loader]:
@@ -45,10 +45,10 @@ class Resuming:
         self._evaluation_arguments = arguments.get("trial"), arguments.get("ignore_keys_for_eval")
         self.loader: Loader | None = None
         self.budget: Budget | None = None
-        self.run: Run | None = None  # if the checkpoint has a position
-        self.steering: Steering | None = None
-        self._draws: rng.RngState | None = None
-        self._has_restored_draws = False
+        self.run: TrainerRun | None = None  # if the checkpoint has a position
+        self.override: Override | None = None
+        self._rng_state: rng.RngState | None = None
+        self._has_restored_rng_state = False
         self._first_step = 0  # the global step with which this run began
 
     def inner_training_loop(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
@@ -82,36 +82,38 @@ class Resuming:
         accelerator = self._trainer.accelerator
         core = loader.patch_core
         group = Group.of_all(LOAD_THE_CHECKPOINT)
-        loading = Loading(folder, [Target(core, True)], accelerator.process_index, accelerator.num_processes, group)
+        loading = Loading(folder, [LoadTarget(core, True)], accelerator.process_index, accelerator.num_processes, group)
         (resume,) = loading.resumes
         if not loading.has_positions or resume is None:
             has_more_than_the_model = any(name.startswith("rng_state") for name in os.listdir(folder))
             how = "without accelerate_dl_patch" if has_more_than_the_model else "with save_only_model"
-            explain(
+            warn_inexact(
                 f"{folder} was written {how} and holds no data position. As in stock, a shuffled epoch may get "
                 "another order, and a stream is replayed."
             )
             return
         loading.carry_out()
-        self.run = stored.as_record(loading.run, Run)
-        self.steering = steer(resume, self.run, core.layout, budget, args, self.cutter.parts_under(self._trainer))
+        self.run = stored.as_record(loading.run, TrainerRun)
+        self.override = override_for(
+            resume, self.run, core.layout, budget, args, self.cutter.parts_under(self._trainer)
+        )
         self.cutter.on_trainer_resume(loader, self.run.parts_left)
-        core.steer(self.steering.loader_step, args.gradient_accumulation_steps)
+        core.override_step(self.override.loader_step, args.gradient_accumulation_steps)
         if self.run.processes == accelerator.num_processes:
-            self._draws = loading.draws(self.run.window_rng or self.run.rng)
+            self._rng_state = loading.rng_state(self.run.window_rng or self.run.rng)
         _warn_of_lost_generations(args, self.run)
 
     def load_callback_state(self, stock: Function) -> None:
         """Trainer has just read its state, and is about to work out its place."""
         stock()
-        if self.steering is None or self.run is None or self.budget is None:
+        if self.override is None or self.run is None or self.budget is None:
             return
         state = self._trainer.state
         if edited_by := state.global_step - self.run.global_step:  # as people do to get past a loss spike
-            self.steering = replace(self.steering, place=self.steering.place.moved_by(edited_by, self.budget))
+            self.override = replace(self.override, place=self.override.place.moved_by(edited_by, self.budget))
         self._first_step = state.global_step
-        state.global_step = SteeredStep(state.global_step, self.steering.place)
-        will_skip = self.steering.place.steps > 0 and self.cutter.parts_under(self._trainer) == 1
+        state.global_step = OverriddenStep(state.global_step, self.override.place)
+        will_skip = self.override.place.steps > 0 and self.cutter.parts_under(self._trainer) == 1
         if will_skip and self.loader is not None:
             self.loader.patch_core.expect_skip()  # so that a callback's own pass starts at the top
 
@@ -127,20 +129,20 @@ class Resuming:
     def position_elsewhere(self, has_ended_epoch: bool) -> Position | None:
         """If a subclass has made another loader for the rest of the epoch, only Trainer's count says where that is."""
         steps = self._trainer.state.global_step - self._first_step
-        if self.loader is None or self.steering is None or self.budget is None:
+        if self.loader is None or self.override is None or self.budget is None:
             return None
         if not (steps and self.loader.patch_core.is_armed):
             return None
-        epoch, before = self.steering.place
+        epoch, before = self.override.place
         step = (before + steps) * self._trainer.args.gradient_accumulation_steps
         is_last = self.budget.has_length and step >= self.budget.batches_per_epoch
         return Position(epoch, step, has_ended_epoch or is_last, layout=self.loader.patch_core.layout, trains=True)
 
     def on_train_begin(self, stock: Function, args: Any, state: Any, control: Any) -> Any:
-        if self.steering is not None and self.budget is not None:
+        if self.override is not None and self.budget is not None:
             step = state.global_step
-            steered = step if isinstance(step, SteeredStep) else SteeredStep(step, self.steering.place)
-            steered.check_obeyed(self.budget.steps_per_epoch)
+            overridden = step if isinstance(step, OverriddenStep) else OverriddenStep(step, self.override.place)
+            overridden.check_obeyed(self.budget.steps_per_epoch)
         state.global_step = int(state.global_step)
         return stock(args, state, control)
 
@@ -152,26 +154,26 @@ class Resuming:
     def on_epoch_begin(self, stock: Function, *args: Any) -> Any:
         """A run that was saved between epochs had yet to get here."""
         run = self.run
-        if run is not None and self.steering is not None and not self._has_restored_draws:
-            is_between_epochs = self.steering.loader_step is None
+        if run is not None and self.override is not None and not self._has_restored_rng_state:
+            is_between_epochs = self.override.loader_step is None
             if is_between_epochs:
-                self._restore_draws()
+                self._restore_rng_state()
             if is_between_epochs and run.epoch_end_is_due:
                 self._end_saved_epoch()
         return stock(*args)
 
     def get_batch_samples(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
-        if self.run is not None and not self._has_restored_draws:
-            self._restore_draws()
+        if self.run is not None and not self._has_restored_rng_state:
+            self._restore_rng_state()
         return stock(*args, **kwargs)
 
-    def _restore_draws(self) -> None:
-        self._has_restored_draws = True
+    def _restore_rng_state(self) -> None:
+        self._has_restored_rng_state = True
         detour.undo()
         with numpy_arrays_allowed():
             self._stock_load_rng_state(self._checkpoint)  # also for the devices that only Trainer knows
-        if self._draws is not None:
-            rng.restore(self._draws)
+        if self._rng_state is not None:
+            rng.restore(self._rng_state)
 
     def _end_saved_epoch(self) -> None:
         """The saved run went on to its callbacks and its evaluation, which may draw random numbers."""
@@ -190,11 +192,11 @@ class Resuming:
         return result
 
 
-def _warn_of_lost_generations(args: Any, run: Run) -> None:
+def _warn_of_lost_generations(args: Any, run: TrainerRun) -> None:
     """TRL's online trainers train on one generation for several steps, and keep it in no checkpoint."""
     batches = (getattr(args, "steps_per_generation", None) or 1) * (getattr(args, "num_iterations", None) or 1)
     if run.global_step * args.gradient_accumulation_steps % batches:
-        explain(
+        warn_inexact(
             f"This checkpoint lies between two generations, which are {batches} batches apart. The completions of the "
             "one that was in use are not saved, so the run goes on with others. To resume exactly, make save_steps "
             f"times gradient_accumulation_steps a multiple of {batches}."

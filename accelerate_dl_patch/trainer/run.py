@@ -7,7 +7,7 @@ from ..state.rng import RngState
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainerRun:
     serial: int
     global_step: int
     processes: int
@@ -17,5 +17,5 @@ class Run:
     evaluation: dict[str, Any] = field(default_factory=dict)  # the states of the loaders that Trainer keeps, by name
     rng: RngState | None = None  # Stock's file with it stays on its node, and the rank may not.
     steps_per_epoch: int | None = None
-    surplus: int = 0  # `Steering.surplus`
+    surplus: int = 0  # `Override.surplus`
     parts_left: int = 0  # micro-batches of the position's last batch that were not trained on, with Ulysses

@@ -22,7 +22,7 @@ from ..ranks.rendezvous import Call
 from ..ranks.split import all_ranks_reading
 from ..state import rng
 from .resuming import Resuming, lasting_eval_loaders
-from .run import Run
+from .run import TrainerRun
 
 PREFIX = "checkpoint-"
 
@@ -32,7 +32,7 @@ class _Window(NamedTuple):
 
     global_step: int
     position: Callable[[], Position]
-    draws: rng.RngState
+    rng_state: rng.RngState
     parts_left: int
 
 
@@ -142,7 +142,7 @@ class Saving:
         save.finish(all_finished=self._group.everyone or self._trainer.accelerator.num_processes == 1)
         self._group.wait()  # A copy that is taken next must not catch another rank's record half written.
 
-    def _run(self, position: Position, window: _Window | None) -> Run:
+    def _run(self, position: Position, window: _Window | None) -> TrainerRun:
         resuming = self._resuming
         layout = position.layout
         assert layout is not None and resuming.budget is not None and resuming.loader is not None
@@ -152,22 +152,22 @@ class Saving:
         not_yet_loaded = resuming.run.evaluation if resuming.run else {}
         evaluation = {name: loader.state_dict() for name, loader in lasting_eval_loaders(self._trainer).items()}
         step = int(self._trainer.state.global_step)
-        return Run(
+        return TrainerRun(
             serial=step,
             global_step=step,
             processes=self._trainer.accelerator.num_processes,
             samples=samples,
             epoch_end_is_due=position.finished and window is None and not self._has_ended_epoch,
-            window_rng=window and window.draws,
+            window_rng=window and window.rng_state,
             evaluation=not_yet_loaded | evaluation,
             rng=rng.capture(),
             steps_per_epoch=resuming.budget.steps_per_epoch,
-            surplus=resuming.steering.surplus if resuming.steering else 0,
+            surplus=resuming.override.surplus if resuming.override else 0,
             parts_left=window.parts_left if window else resuming.cutter.parts_left(resuming.loader),
         )
 
 
-def _public(run: Run) -> Run | None:
+def _public(run: TrainerRun) -> TrainerRun | None:
     """None unless the evaluation loaders' states hold samples."""
     positions = {name: stored.from_dict(state) for name, state in run.evaluation.items()}
     published = {name: without_samples(position) for name, position in positions.items()}

@@ -186,11 +186,11 @@ def test_new_ranks_take_files_that_nobody_has_begun(workers, pipeline, tmp_path)
     assert [sample // 10 for sample in flat(first + second + rest)] == list(range(960))
 
 
-def test_no_file_is_handed_on_that_was_begun_since_the_anchor(tmp_path):
+def test_no_file_is_handed_on_that_was_begun_since_the_snapshot(tmp_path):
     def stream():
         return table(size=64, files=16)
 
-    # Each rank's anchor is after its first batch, and it has read six of its eight files by now.
+    # Each rank's snapshot is after its first batch, and it has read six of its eight files by now.
     seen, _ = on_ranks(2, leg, stream, 0, 2, None, 12, tmp_path)[0]
     assert flat(seen + on_ranks(4, leg, stream, 0, 2, tmp_path)[0][0]) == list(range(64))
 

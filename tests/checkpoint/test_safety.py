@@ -190,7 +190,7 @@ def test_a_changed_position_file_loads_or_raises_checkpoint_error(version, name)
         for data in mutations(body, chance):
             header = f"accelerate_dl_patch {version} {files._checksum(io.BytesIO(data))}\n".encode()
             try:
-                files.parse(io.BytesIO(header + data), path).position.outline()
+                files.parse(io.BytesIO(header + data), path).position.summary()
                 outcomes["loaded"] += 1
             except CheckpointError:
                 outcomes["refused"] += 1

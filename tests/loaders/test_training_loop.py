@@ -275,7 +275,7 @@ def test_the_batches_that_make_up_the_number_are_told_and_are_no_cap(tmp_path):
         loader = job.loader()
         job.loader = lambda: loader
         takes_len_batches(job)
-        return loader.patch_core.progress.habits.as_loop().cap
+        return loader.patch_core.progress.observer.as_loop().cap
 
     alone(run, False)
     cap, (warning,) = alone(warnings_in, run, True)

@@ -110,7 +110,7 @@ def train(job, root, delay_seed):
 
     def steps():
         for batch in loader:
-            yield batch.item(), loader.patch_core.progress.latest.keep != 0, loader.end_of_dataloader
+            yield batch.item(), loader.patch_core.progress.latest.valid_fraction != 0, loader.end_of_dataloader
 
     log, pending = [], deque()
     for _ in range(loader.iteration, 2):
@@ -163,7 +163,7 @@ def test_delays_change_nothing_where_collectives_are_rare(seed):
             reach("first batch")
             for batch in loader:
                 reach("step")
-                seen.append((batch.item(), loader.patch_core.progress.latest.keep != 0))
+                seen.append((batch.item(), loader.patch_core.progress.latest.valid_fraction != 0))
                 if seen is passes[-1] and len(seen) % 3 == 0:
                     accelerator.wait_for_everyone()
         return passes

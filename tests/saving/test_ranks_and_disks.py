@@ -68,7 +68,7 @@ def test_ranks_with_their_own_seeds_keep_their_samples_and_do_not_share_their_dr
     assert "save on all ranks" in warning
 
 
-@pytest.mark.parametrize("loader", [by_file, lambda: own_part((0, 45, 48))], ids=["even", "traded"])
+@pytest.mark.parametrize("loader", [by_file, lambda: own_part((0, 45, 48))], ids=["even", "rebalanced"])
 @loads_without_a_random_state
 def test_a_split_stream_without_its_file_is_replayed_with_one_warning(loader, tmp_path):
     script = Script(loader, 2, epochs=1)

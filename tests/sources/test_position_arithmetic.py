@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from accelerate_dl_patch import FeistelSampler, StatefulDataLoaderShard
-from accelerate_dl_patch.ranks.balance import donors
+from accelerate_dl_patch.ranks.balance import source_shards
 from accelerate_dl_patch.sources.indexed.order import order_of
 from accelerate_dl_patch.state.rng import RngLog
 from tests.support.data import InPlaceSampler, Stream
@@ -133,7 +133,7 @@ def test_a_chain_of_resumes_under_any_layouts_keeps_the_order(size, name, legs, 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=8).filter(any))
 def test_spare_batches_go_to_dry_ranks_before_any_is_copied(held):
-    plan = donors(held)
+    plan = source_shards(held)
     real = [donor for donor, is_copy in plan if not is_copy]
     assert len(real) == min(sum(held), len(held))
     assert all(real.count(shard) <= count for shard, count in enumerate(held))

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import accelerate_dl_patch
 from accelerate_dl_patch import PatchError
-from accelerate_dl_patch.trainer.resume_step import Budget, Place, SteeredStep
+from accelerate_dl_patch.trainer.resume_step import Budget, EpochAndStep, OverriddenStep
 from tests.support.harness import alone, needs_accelerate, on_own_node, on_ranks, outcome, warnings_in
 from tests.support.trainer import make_trainer, pad_and_mask, shuffled, stream, table, train
 
@@ -160,7 +160,7 @@ def test_group_by_length_with_another_accumulation_is_told(tmp_path):
 def test_a_trainer_that_finds_its_place_in_an_unknown_way_is_an_error():
     with pytest.raises(PatchError, match="set_initial_training_values returned"):
         Budget(("three", None, 8, 24))
-    step = SteeredStep(7, Place(epoch=2, steps=1))
+    step = OverriddenStep(7, EpochAndStep(epoch=2, steps=1))
     with pytest.raises(PatchError, match="does not find its place by dividing"):
         step.check_obeyed(steps_per_epoch=5)
     assert (step // 5, step % 5) == (2, 1)

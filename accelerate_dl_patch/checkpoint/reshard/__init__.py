@@ -16,7 +16,7 @@ class Resharded:
     position: Position  # in the new layout, as if this rank had saved it
     ranks: frozenset[int]  # whose positions it was made from
     exact: bool = False  # whether its batches are those that the saved run would have had
-    doubt: str | None = None  # why it may be wrong
+    warning: str | None = None  # why it may be wrong
 
 
 class Resharder(Protocol):

@@ -30,7 +30,7 @@ def likely_cause(pair: StepPair, first_run: RankTrace, saved_after: int) -> str:
                 f"These are the batches of the first run's step {number}, so the data has not gone on from where it "
                 "was. Check the state_dict() and load_state_dict() of the dataset or the sampler."
             )
-    if not first_run.saves and pair.found.draws != pair.wanted.draws:
+    if not first_run.saves and pair.found.rng_state != pair.wanted.rng_state:
         return (
             f"Rank {pair.rank} took no part in the save, so its random generators are not restored. These are probably "
             "the same samples with other random transforms: switch those off to make sure. To keep them too, save on "

@@ -72,7 +72,7 @@ def _run_twice(program: Program, added: list[str], ranks: int, most_steps: int, 
     notes = []
     if compared < steps:
         notes.append(f"The resumed run took only {compared} of {steps} steps. {_ending(resumed)}")
-    if other_draws := next((pair for pair in pairs if pair.found.draws != pair.wanted.draws), None):
+    if other_draws := next((pair for pair in pairs if pair.found.rng_state != pair.wanted.rng_state), None):
         notes.append(
             f"Torch's random generator differs from step {other_draws.number} on rank {other_draws.rank}, so dropout "
             "and noise are not those of the first run."

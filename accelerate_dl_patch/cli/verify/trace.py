@@ -19,13 +19,13 @@ from .checksums import Checksums
 class TrainedStep:
     """One batch in most loops, and an optimizer step's under Trainer.
 
-    Only the batches' contents make two steps equal. The rest merely explains a difference, because a script that steers
-    its own sampler gets the right batches under other numbers.
+    Only the batches' contents make two steps equal. The rest merely explains a difference, because a script that
+    positions its own sampler gets the right batches under other numbers.
     """
 
     batches: list[Checksums]
     places: list[tuple[int, int]] = field(default_factory=list, compare=False)  # each one's epoch and number, from 1
-    draws: int = field(default=0, compare=False)  # a checksum of torch's global generator
+    rng_state: int = field(default=0, compare=False)  # a checksum of torch's global generator
 
 
 class TracedCheckpoint(NamedTuple):

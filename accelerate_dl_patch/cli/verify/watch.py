@@ -125,8 +125,8 @@ class ScriptWatcher:
         self._untrained = []
         self._just_saved = []
         self._steps += 1
-        draws = checksum(torch.get_rng_state())
-        step = TrainedStep([each.batch for each in trained], [each.place for each in trained], draws)
+        rng_state = checksum(torch.get_rng_state())
+        step = TrainedStep([each.batch for each in trained], [each.place for each in trained], rng_state)
         RankTrace(steps=[step]).append_to(self._trace_path)
         if self._origin is not None and self._steps >= self._origin + self._most_steps:
             self._stop("it had taken enough steps")

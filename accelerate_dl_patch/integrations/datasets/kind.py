@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...checkpoint.layout import BY_FILE
-from ...checkpoint.states import Lane
+from ...checkpoint.states import LogicalShard
 from ...sources.stream.kind import Description, OwnSplit, PipeSetup, StreamKind, StreamTraits
 from ...sources.stream.resizer import FileLimit, FileQueue, Resizer
 from . import seeds, streams, tree
@@ -31,17 +31,17 @@ class DatasetsResizer(Resizer):
         # A stream's copy shares its functions and its data, which may be large or may not be copyable.
         return copy.deepcopy(dataset, {id(stream): _clone(stream) for stream in streams_in(dataset)})
 
-    def copy_for(self, whole: Any, lane: Lane) -> Any:
+    def copy_for(self, whole: Any, shard: LogicalShard) -> Any:
         dataset = self.copy(whole)
-        if lane.order is not None:
-            seeds.with_seeds(dataset, lane.order)
+        if shard.order is not None:
+            seeds.with_seeds(dataset, shard.order)
         for stream in streams_in(dataset):
             if stream._distributed or stream is dataset:
-                stream._distributed = _node_split(stream, lane) if lane.split == BY_NODE else None
-        if lane.split == BY_FILE:
+                stream._distributed = _node_split(stream, shard) if shard.split == BY_NODE else None
+        if shard.split == BY_FILE:
             from . import files
 
-            files.keep_shard(dataset, lane.world, lane.rank)
+            files.keep_shard(dataset, shard.world, shard.rank)
         return dataset
 
     def limit_files(self, dataset: Any, limit: FileLimit) -> None:
@@ -110,10 +110,10 @@ class DatasetsKind(StreamKind):
         load_state_once(dataset, state)
 
 
-def _node_split(stream: Any, lane: Lane) -> Any:
+def _node_split(stream: Any, shard: LogicalShard) -> Any:
     if stream._distributed:  # It may have a strategy of the script's choosing.
-        return replace(stream._distributed, rank=lane.rank, world_size=lane.world)
-    return streams.steps_module().DistributedConfig(rank=lane.rank, world_size=lane.world)
+        return replace(stream._distributed, rank=shard.rank, world_size=shard.world)
+    return streams.steps_module().DistributedConfig(rank=shard.rank, world_size=shard.world)
 
 
 def _clone(stream: Any) -> Any:

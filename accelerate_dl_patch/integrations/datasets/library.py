@@ -2,7 +2,7 @@
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from ...preparing.evidence import Survey
+from ...preparing.evidence import Evidence
 from ...preparing.library import Certainty, DatasetLibrary, OfRankZero, SplitSign
 from ...sources.indexed.order import Samplers
 from ...state.walk import SealedLibrary
@@ -15,7 +15,7 @@ class DatasetsLibrary(DatasetLibrary):
     def split_sign(self, loader: DataLoader, world: int) -> SplitSign | None:
         if not tables.has_cut_into(world):
             return None
-        reachable = Survey.of_dataset(loader).objects
+        reachable = Evidence.of_dataset(loader).objects
         if any(streams.is_hf_stream(each) or tables.is_hf_table(each) for each in reachable):
             return SplitSign("the script has called shard()", Certainty.CALLED)
         return None

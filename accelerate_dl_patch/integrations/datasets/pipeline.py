@@ -1,6 +1,6 @@
-"""Mending the steps of a `datasets` pipeline whose state loses samples, or is slow to restore.
+"""Patching the steps of a `datasets` pipeline whose state loses samples, or is slow to restore.
 
-A mended pipeline yields what the stock one yields. Mending is done before every pass, and finds nothing to do the
+A patched pipeline yields what the stock one yields. Patching is done before every pass, and finds nothing to do the
 second time.
 """
 
@@ -26,7 +26,7 @@ def make_resumable(dataset: Any) -> bool:
         if stream in _holding_our_state:  # A loaded state would apply to every later pass of its epoch too.
             _holding_our_state.discard(stream)
             stream.load_state_dict(None)
-        if not _mend(stream):
+        if not _patch(stream):
             trusted = False
             warn_once(
                 "This datasets stream keeps its state in a way that the patch does not know, so a resume replays the "
@@ -53,10 +53,10 @@ def _record_rows(mapping: Any) -> None:
     """Cut the tables to the size that `map` takes at once, with a step that counts the pieces."""
     rows = mapping.batch_size if mapping.batched else 1
     formatter = mapping.ex_iterable
-    formatter.ex_iterable = tree.rebuilt(rebatch.Stock(formatter.ex_iterable, rows), _mended)
+    formatter.ex_iterable = tree.rebuilt(rebatch.Stock(formatter.ex_iterable, rows), _patched)
 
 
-def _mended(step: Any) -> Any:
+def _patched(step: Any) -> Any:
     """`step` is a copy that no other stream shares."""
     if _is_stock_shuffle(step):
         step.__class__ = shuffle.KeptBuffer
@@ -69,7 +69,7 @@ def _mended(step: Any) -> Any:
     return step
 
 
-def _mend(stream: Any) -> bool:
+def _patch(stream: Any) -> bool:
     """Returns False if the stream's state cannot be made exact without changing what it yields."""
     if not hasattr(stream, "_ex_iterable"):
         return False
@@ -83,7 +83,7 @@ def _mend(stream: Any) -> bool:
         return False
     others = any(rebatch.miscounts(step) or source.could_seek(step) for step in all_steps)
     if shuffles or maps or others:
-        stream._ex_iterable = tree.rebuilt(stream._ex_iterable, _mended)
+        stream._ex_iterable = tree.rebuilt(stream._ex_iterable, _patched)
     return True
 
 

@@ -1,4 +1,4 @@
-"""Mending the count of the step that cuts tables to one size, in the versions of `datasets` that get it wrong.
+"""Patching the count of the step that cuts tables to one size, in the versions of `datasets` that get it wrong.
 
 That step counts the chunks that it has taken from its source. When a batch ends in the middle of a chunk and the step
 is resumed there, `datasets` 3 counts that chunk a second time. The state is then one chunk ahead until the next batch,

@@ -106,10 +106,10 @@ def _by_replacing(inputs: Iterator[Any], size: int, random: np.random.Generator,
     yield from buffer
 
 
-class _Stored(tuple[Snapshot, ...]):
+class _BufferParts(tuple[Snapshot, ...]):
     """`datasets` copies a state for every example it interleaves; this part needs no copy."""
 
-    def __deepcopy__(self, memo: object) -> "_Stored":
+    def __deepcopy__(self, memo: object) -> "_BufferParts":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,7 +174,7 @@ class KeptBuffer(Stock):
             # Sources differ in what a state from after their end means, so the checkpoint before it has to do.
             if not (feeding or drained):
                 state.update(self.ex_iterable.state_dict())
-                own.update(inputs=_Stored(parts), random=random_state, yielded=yielded)
+                own.update(inputs=_BufferParts(parts), random=random_state, yielded=yielded)
 
         outputs = shuffle(inputs(), self.buffer_size, random, keep)
         for output in islice(outputs, repeats, None):

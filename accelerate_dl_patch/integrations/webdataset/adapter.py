@@ -152,8 +152,8 @@ class WebDatasetAdapter(ResizableAdapter):
 
     def remainder_later(self) -> RemainderLater:
         if self._latest_pass is None:
-            return lambda: Remainder("", obstacle=resizing.UNKNOWN)
-        return self._latest_pass.ledger.remainder_later()
+            return lambda: Remainder("", incompatibility=resizing.UNKNOWN)
+        return self._latest_pass.consumed.remainder_later()
 
     def check(self, remainder: Remainder) -> None:
         plan = self._plan()

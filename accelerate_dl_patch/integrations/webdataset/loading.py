@@ -16,11 +16,19 @@ from torch.utils.data import DataLoader
 from ...sources.workers import Workers
 from ...state import rng
 from .plan import PipelinePlan
-from .resizing import Ledger
+from .resizing import ConsumedRanges
 from .state import LoaderState, RepeatState
 from .sweep import through
 from .user_code import UserCode
-from .worker import BatchReport, Repeats, ReportedBatch, WorkerDataset, has_guests, reader_count, restore_epochs
+from .worker import (
+    BatchReport,
+    Repeats,
+    ReportedBatch,
+    WorkerDataset,
+    has_virtual_workers,
+    reader_count,
+    restore_epochs,
+)
 
 
 class PipelineWorkers(Workers):
@@ -34,12 +42,12 @@ class PipelineWorkers(Workers):
     def start(self, plan: PipelinePlan, saved: LoaderState | None) -> Iterator[ReportedBatch]:
         """Begin a sweep. The script's generator is moved on as `iter(loader)` would move it."""
         loader = self.loader
-        hosts_guests = has_guests(saved, loader.num_workers)
-        self.begin_pass(has_own=hosts_guests)
+        are_virtual = has_virtual_workers(saved, loader.num_workers)
+        self.begin_pass(has_own=are_virtual)
         if saved is not None:
             self.reset(saved.seeding)
-            if hosts_guests and loader.persistent_workers:
-                # The hosts end with this epoch. The workers that follow them count on from this process's stages.
+            if are_virtual and loader.persistent_workers:
+                # These workers end with this epoch. The workers that follow them count on from this process's stages.
                 restore_epochs(plan, saved.workers[0].carry_over)
         if saved is None or saved.seeding is None:
             if not self.carry_on:
@@ -62,12 +70,12 @@ class LoaderPass:
     def __init__(self, loader: Any, plan: PipelinePlan, workers: PipelineWorkers, saved: LoaderState | None) -> None:
         torch_loader = workers.loader
         is_for_others = saved is not None and len(saved.workers) != max(torch_loader.num_workers, 1)
-        if is_for_others and not has_guests(saved, torch_loader.num_workers):
+        if is_for_others and not has_virtual_workers(saved, torch_loader.num_workers):
             saved = None  # It is from an earlier epoch, and new workers inherit nothing.
         self._plan = plan
         self._workers = workers
         self._saved = saved
-        self.ledger = Ledger(loader, plan, reader_count(torch_loader, saved), saved)
+        self.consumed = ConsumedRanges(loader, plan, reader_count(torch_loader, saved), saved)
         self._is_web_loader = loader is not torch_loader
         self._stages = loader.pipeline[1:] if self._is_web_loader else []
         self._user_code = UserCode(self._stages)
@@ -87,7 +95,7 @@ class LoaderPass:
         if not self._round_is_complete:
             return None
         if self._user_code.has_changed():
-            self.ledger.give_up()
+            self.consumed.give_up()
             return None
         return _loader_state(self._reports, self._seeding, self._repeats.state())
 
@@ -104,7 +112,7 @@ class LoaderPass:
         reports = self._reports
         for batch, report in messages:
             reports[report.worker] = report
-            self.ledger.note(report)
+            self.consumed.note(report)
             if not report.is_end:
                 self._round_is_complete = report.state is not None and _are_level(reports, report.batches)
                 yield batch

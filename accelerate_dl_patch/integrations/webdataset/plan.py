@@ -111,7 +111,7 @@ class PipelinePlan:
         return f"{len(self.urls)} shards named {zlib.crc32(os.fsencode(file_names)):08x}"
 
     @cached_property
-    def outline(self) -> str:
+    def summary(self) -> str:
         """All that a state depends on, in words for an error message."""
         words = [self.shard_list]
         words += [str(name_of(stage)) for stage in self.shard_stages]

@@ -4,8 +4,8 @@ A worker's state names all that it had left at one moment: its shuffle buffers, 
 shards. States are rare, so each batch in between says where its samples lay. Taking those out of the latest state
 gives what is left after any batch, and nothing has to be replayed.
 
-The pieces that a rank is dealt go to its workers in turn. Each worker gets the state of a sweep that has read nothing
-yet, and that has those pieces in place of its own shards. From there on, it is saved and resumed like any other.
+The ranges that a rank is dealt go to its workers in turn. Each worker gets the state of a sweep that has read nothing
+yet, and that has those ranges in place of its own shards. From there on, it is saved and resumed like any other.
 """
 
 import copy
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint.remainder import Piece, Remainder, in_turns, pack_pieces, unpack_pieces
+from ...checkpoint.remainder import Remainder, ShardRanges, in_turns, pack_ranges, unpack_ranges
 from ...errors import IncompatibleError
 from ...state import rng
 from .plan import PipelinePlan, is_shuffle, name_of
@@ -70,8 +70,8 @@ def state_for(remainder: Remainder, plan: PipelinePlan, workers: int, epochs: li
     carry_over = PipelineCarryOver(epochs, generators=[], rng=None)
     states = []
     for worker in range(workers):
-        sweep = _sweep_over(list(remainder.pieces[worker::workers]), plan, seeds)
-        states.append(PipelineState(plan.outline, carry_over, _AT_THE_TOP, sweep))
+        sweep = _sweep_over(list(remainder.ranges[worker::workers]), plan, seeds)
+        states.append(PipelineState(plan.summary, carry_over, _AT_THE_TOP, sweep))
     seeding = rng.generator_bytes(torch.Generator().manual_seed(seeds.getrandbits(60)))
     return LoaderState(tuple(states), seeding, _AT_THE_TOP)
 
@@ -81,22 +81,22 @@ def refitted(saved: LoaderState, plan: PipelinePlan, epochs: list[int]) -> Loade
     states = []
     for worker, state in enumerate(saved.workers):
         sweep = state.sweep
-        if sweep is not None and sweep.pieces is None:
+        if sweep is not None and sweep.ranges is None:
             shards = shards_of_worker(plan, sweep.shard_seeds, worker, len(saved.workers))
-            sweep = replace(sweep, pieces=pack_pieces(shards))
+            sweep = replace(sweep, ranges=pack_ranges(shards))
         carry_over = PipelineCarryOver(epochs, generators=[], rng=state.carry_over.rng)
         states.append(replace(state, carry_over=carry_over, sweep=sweep))
     return replace(saved, workers=tuple(states))
 
 
-def _sweep_over(share: list[Piece], plan: PipelinePlan, seeds: random.Random) -> SweepState:
+def _sweep_over(share: list[ShardRanges], plan: PipelinePlan, seeds: random.Random) -> SweepState:
     generators = [random.Random(seeds.getrandbits(60)) for stage in plan.sample_stages if is_shuffle(stage)]
     return SweepState(
         shard_seeds=[],
         tar=BEFORE_ALL_SHARDS,
         shuffles=tuple(ShuffleState(b"", pack_generator(generator), draining=False) for generator in generators),
         rng_before_held=rng.seeded(seeds.getrandbits(60)) if plan.batcher is not None else None,
-        pieces=pack_pieces(share),
+        ranges=pack_ranges(share),
     )
 
 
@@ -108,28 +108,28 @@ class _Account(NamedTuple):
     is_lost: bool = False  # whether a state was due and did not come, or a sample had no span
 
 
-class Ledger:
+class ConsumedRanges:
     """One pass's accounts. `plan` is that of the training process. None are kept for a loader that cannot resize."""
 
     def __init__(self, loader: Any, plan: PipelinePlan, workers: int, saved: LoaderState | None) -> None:
         self._plan = _with_own_shard_list(plan)
-        self._obstacle: str | None = None
+        self._incompatibility: str | None = None
         try:
             check_resizable(loader, plan)
         except IncompatibleError as error:
-            self._obstacle = str(error)
+            self._incompatibility = str(error)
         self._accounts = [_Account()] * workers
         if saved is not None and saved.repeat is not None:
             self._accounts = [_Account(state) for state in saved.workers]
         self._seeds: list[Any] = []  # of the first worker to report
-        self._queues: dict[tuple[int, str], list[Piece]] = {}  # Ordering many shards takes a while.
+        self._queues: dict[tuple[int, str], list[ShardRanges]] = {}  # Ordering many shards takes a while.
 
     def give_up(self) -> None:
         """A function in the training process has turned out to keep state."""
-        self._obstacle = self._obstacle or _NO_OFFSETS
+        self._incompatibility = self._incompatibility or _NO_OFFSETS
 
     def note(self, report: BatchReport) -> None:
-        if self._obstacle is not None:
+        if self._incompatibility is not None:
             return
         self._seeds = self._seeds or report.shard_seeds or []
         account = self._accounts[report.worker]
@@ -146,30 +146,30 @@ class Ledger:
 
     def _remainder(self, accounts: tuple[_Account, ...]) -> Remainder:
         shard_list = self._plan.shard_list
-        if self._obstacle is not None:
-            return Remainder(shard_list, obstacle=self._obstacle)
+        if self._incompatibility is not None:
+            return Remainder(shard_list, incompatibility=self._incompatibility)
         try:
             queues = [self._left_to(worker, account) for worker, account in enumerate(accounts)]
         except IncompatibleError as error:
-            return Remainder(shard_list, obstacle=str(error))
+            return Remainder(shard_list, incompatibility=str(error))
         return Remainder(shard_list, tuple(in_turns(queues)))
 
-    def _left_to(self, worker: int, account: _Account) -> list[Piece]:
+    def _left_to(self, worker: int, account: _Account) -> list[ShardRanges]:
         state = account.state
         if account.is_lost or not (state or self._seeds):
             raise IncompatibleError(_NO_OFFSETS)
         if state is None:
             # A seed that differs from worker to worker is one from the clock, and then any other is as good.
             return self._queue(worker, self._seeds)
-        if state.outline != self._plan.outline:
+        if state.summary != self._plan.summary:
             raise IncompatibleError(_CHANGED_IN_WORKER)
         if state.sweep is None:
             return []
-        share = state.sweep.pieces
-        queue = self._queue(worker, state.sweep.shard_seeds) if share is None else list(unpack_pieces(share))
+        share = state.sweep.ranges
+        queue = self._queue(worker, state.sweep.shard_seeds) if share is None else list(unpack_ranges(share))
         return _left_after(state.sweep, queue, unpack_spans(b"".join(account.given)))
 
-    def _queue(self, worker: int, seeds: list[Any]) -> list[Piece]:
+    def _queue(self, worker: int, seeds: list[Any]) -> list[ShardRanges]:
         """The shards that a worker began the epoch with."""
         key = (worker, repr(seeds))
         if key not in self._queues:
@@ -184,7 +184,7 @@ def _with_own_shard_list(plan: PipelinePlan) -> PipelinePlan:
     return replace(plan, shard_stages=[shard_list, *plan.shard_stages[1:]])
 
 
-def _left_after(sweep: SweepState, queue: list[Piece], given: list[Span]) -> list[Piece]:
+def _left_after(sweep: SweepState, queue: list[ShardRanges], given: list[Span]) -> list[ShardRanges]:
     """What `sweep` had left of `queue`, without the samples `given` since. Begun shards come first."""
     unread = [] if sweep.tar.ended else queue[sweep.tar.shards_done :]
     spans = [span for shuffle in sweep.shuffles for span in unpack_spans(shuffle.spans)]
@@ -193,24 +193,24 @@ def _left_after(sweep: SweepState, queue: list[Piece], given: list[Span]) -> lis
         if not unread or unread[0].shard != rest.shard:
             raise IncompatibleError(_CHANGED_IN_WORKER)
         current = unread.pop(0)
-        spans += rest.and_later(unpack_spans(current.stretches or b""))
-    for piece in unread:
-        spans += unpack_spans(piece.stretches or b"")
+        spans += rest.and_later(unpack_spans(current.byte_ranges or b""))
+    for entry in unread:
+        spans += unpack_spans(entry.byte_ranges or b"")
 
     left = _by_shard(spans)
     gone = _by_shard(given)
     whole = []
-    for shard, stretches in unread:
-        if stretches is None and shard in gone:  # It has been begun since the state.
+    for shard, byte_ranges in unread:
+        if byte_ranges is None and shard in gone:  # It has been begun since the state.
             size = gone[shard][0].shard_size
             left[shard] = [Span(shard, size, 0, size, NO_HEADER)]
-        elif stretches is None:
-            whole.append(Piece(shard))
+        elif byte_ranges is None:
+            whole.append(ShardRanges(shard))
     begun = []
     for shard, shard_spans in left.items():
         still_left = _without(_joined(shard_spans), gone[shard])
         if still_left:
-            begun.append(Piece(shard, pack_spans(still_left)))
+            begun.append(ShardRanges(shard, pack_spans(still_left)))
     return begun + whole
 
 

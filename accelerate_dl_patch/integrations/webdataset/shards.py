@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from ...checkpoint.remainder import Piece
+from ...checkpoint.remainder import ShardRanges
 from .plan import PipelinePlan, arguments_of, is_shuffle, name_of
 
 
@@ -41,12 +41,12 @@ def buffer_sizes(shuffle: Any) -> tuple[int, int]:
     return settings["bufsize"], min(settings["initial"], settings["bufsize"])
 
 
-def own_shards(plan: PipelinePlan, seeds: list[Any]) -> Iterator[Piece]:
+def own_shards(plan: PipelinePlan, seeds: list[Any]) -> Iterator[ShardRanges]:
     """Those of the worker that calls this."""
     return _ordered(plan, plan.shard_stages, seeds)
 
 
-def shards_of_worker(plan: PipelinePlan, seeds: list[Any], worker: int, workers: int) -> list[Piece]:
+def shards_of_worker(plan: PipelinePlan, seeds: list[Any], worker: int, workers: int) -> list[ShardRanges]:
     """For the training process, where the library's `split_by_worker` would keep all shards."""
 
     def split(shards: Iterator[Any]) -> Iterator[Any]:
@@ -56,7 +56,7 @@ def shards_of_worker(plan: PipelinePlan, seeds: list[Any], worker: int, workers:
     return list(_ordered(plan, stages, seeds))
 
 
-def _ordered(plan: PipelinePlan, stages: list[Any], seeds: list[Any]) -> Iterator[Piece]:
+def _ordered(plan: PipelinePlan, stages: list[Any], seeds: list[Any]) -> Iterator[ShardRanges]:
     from webdataset import shuffle
 
     shards = iter(_seeded_list(stages[0], seeds[0]))
@@ -64,7 +64,7 @@ def _ordered(plan: PipelinePlan, stages: list[Any], seeds: list[Any]) -> Iterato
         if is_shuffle(stage):
             stage = shuffle(*buffer_sizes(stage), seed=seed)
         shards = stage(shards)
-    return (Piece(plan.shard_indices[shard["url"]]) for shard in shards)
+    return (ShardRanges(plan.shard_indices[shard["url"]]) for shard in shards)
 
 
 def _seeded_list(shard_list: Any, seed: Any) -> Any:

@@ -17,7 +17,7 @@ NO_HEADER = 0  # `Span.header`, for a header that was not seen
 
 
 class Span(NamedTuple):
-    """A stretch of a shard that begins at a tar header, with what it takes to notice that the shard has changed."""
+    """A byte range of a shard that begins at a tar header, with what it takes to notice that the shard has changed."""
 
     shard: int  # its index in the dataset's list
     shard_size: int
@@ -29,9 +29,9 @@ class Span(NamedTuple):
         """Packed spans can be joined at the speed of a copy, however large the shuffle buffer is."""
         return _PACKED_SPAN.pack(*self)
 
-    def and_later(self, stretches: list["Span"]) -> list["Span"]:
-        """What is left of a shard's `stretches`, if this is the rest of one of them."""
-        return [self, *(stretch for stretch in stretches if stretch.start >= self.stop)]
+    def and_later(self, byte_ranges: list["Span"]) -> list["Span"]:
+        """What is left of a shard's `byte_ranges`, if this is the rest of one of them."""
+        return [self, *(byte_range for byte_range in byte_ranges if byte_range.start >= self.stop)]
 
 
 def pack_spans(spans: list[Span]) -> bytes:
@@ -53,7 +53,7 @@ def restore_generator(generator: random.Random, packed: bytes) -> None:
 @dataclass(frozen=True)
 class TarState:
     shards_done: int
-    rest: bytes | None  # the packed span of what is left of the next shard, or of a stretch in it; None for all
+    rest: bytes | None  # the packed span of what is left of the next shard, or of a byte range in it; None for all
     ended: bool
 
 
@@ -77,7 +77,7 @@ class SweepState:
     # `batched` holds the first sample of its next batch. The fields above are then from just before it took that
     # sample, and this is what the global generators held at that moment.
     rng_before_held: RngState | None
-    pieces: bytes | None = None  # packed, to read in place of its own shards if the epoch began on other hardware
+    ranges: bytes | None = None  # packed, to read in place of its own shards if the epoch began on other hardware
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class PipelineCarryOver:
 class PipelineState:
     """Where one worker is, or the training process if there are no workers."""
 
-    outline: str  # of the pipeline that this state fits
+    summary: str  # of the pipeline that this state fits
     carry_over: PipelineCarryOver
     repeat: RepeatState | None  # None once the worker has no more batches in this epoch
     sweep: SweepState | None  # None if the latest sweep has no more items

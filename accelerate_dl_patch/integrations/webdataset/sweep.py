@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ...checkpoint.remainder import unpack_pieces
+from ...checkpoint.remainder import unpack_ranges
 from ...messages import warn_once
 from ...state import rng
 from .plan import PipelinePlan, arguments_of, given_generator, is_shuffle, name_of
@@ -119,9 +119,9 @@ class Sweep:
         self._user_code = user_code
         self._saved = saved
         self.seeds = saved.shard_seeds if saved else [next_seed(stage) for stage in plan.shard_stages]
-        self._share = saved.pieces if saved else None
-        pieces = own_shards(plan, self.seeds) if self._share is None else unpack_pieces(self._share)
-        self._tar = TarReader(plan, pieces, saved.tar if saved else BEFORE_ALL_SHARDS)
+        self._share = saved.ranges if saved else None
+        ranges = own_shards(plan, self.seeds) if self._share is None else unpack_ranges(self._share)
+        self._tar = TarReader(plan, ranges, saved.tar if saved else BEFORE_ALL_SHARDS)
         self._given: list[Any] = []  # the packed span of each sample since `take_given`, or None if it has none
         self._shuffles: list[ShuffleBuffer] = []
         self._buffers_can_be_refilled = True
@@ -163,7 +163,7 @@ class Sweep:
             return samples
         if self._saved is not None:
             assert self._saved.rng_before_held is not None
-            with rng.Rerun(self._saved.rng_before_held).active():
+            with rng.Replay(self._saved.rng_before_held).active():
                 held = list(islice(samples, 1))
             samples = chain(held, samples)
         batches = self._plan.batcher(self._noting_held_samples(samples))
@@ -195,7 +195,7 @@ class Sweep:
 
     def _generator_for(self, shuffle: Any) -> random.Random:
         given = given_generator(shuffle)
-        if given is not None and self._share is None:  # The guests in one process could not all use it.
+        if given is not None and self._share is None:  # The virtual workers in one process could not all use it.
             return given
         if self._saved is not None:
             return random.Random()  # `_refill` sets its state.

@@ -14,7 +14,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ...checkpoint.remainder import Piece
+from ...checkpoint.remainder import ShardRanges
 from ...errors import CheckpointError
 from .plan import PipelinePlan
 from .state import NO_HEADER, Span, TarState, unpack_spans
@@ -28,16 +28,17 @@ _END_OF_SAMPLE: dict[str, Any] = {}  # tells `group_by_keys` that a sample is co
 
 class _Member(NamedTuple):
     url: str
-    rest: Span | None  # from its header to the end of the shard or stretch; None if the shard cannot be entered there
+    # From its header to the end of the shard or byte range; None if the shard cannot be entered there.
+    rest: Span | None
 
 
 _File = tuple[_Member, dict[str, Any]]  # with the library's record of it
 
 
 class TarReader:
-    """The samples of a worker's shards, or of some stretches in them, from the top or from a saved state."""
+    """The samples of a worker's shards, or of some byte ranges in them, from the top or from a saved state."""
 
-    def __init__(self, plan: PipelinePlan, pieces: Iterator[Piece], saved: TarState) -> None:
+    def __init__(self, plan: PipelinePlan, ranges: Iterator[ShardRanges], saved: TarState) -> None:
         self._plan = plan
         self._shards_done = saved.shards_done
         self._shards_begun = saved.shards_done
@@ -47,8 +48,8 @@ class TarReader:
         self._has_skipped_an_end = False
         #: The packed span of the latest sample. None if it could not be read again.
         self.latest: bytes | None = None
-        self._pieces = islice(pieces, self._shards_done, None)
-        self._stretches: list[Span] = []  # of the latest shard; none for all of it
+        self._ranges = islice(ranges, self._shards_done, None)
+        self._byte_ranges: list[Span] = []  # of the latest shard; none for all of it
         self._resume_at = unpack_spans(saved.rest)[0] if saved.rest else None
 
     def state(self) -> TarState | None:
@@ -101,16 +102,18 @@ class TarReader:
 
     def _counted_shards(self) -> Iterator[dict[str, str]]:
         """The opener passes over shards that it cannot open, so they are counted on their way into it."""
-        for piece in self._pieces:
+        for entry in self._ranges:
             self._shards_begun += 1
-            self._stretches = unpack_spans(piece.stretches or b"")
-            yield {"url": self._plan.urls[piece.shard]}
+            self._byte_ranges = unpack_spans(entry.byte_ranges or b"")
+            yield {"url": self._plan.urls[entry.shard]}
 
     def _files(self) -> Iterator[dict[str, Any]]:
         for shard in self._plan.tar.open_shards(self._counted_shards()):
             self._shards_done = self._shards_begun - 1
-            stretches = self._stretches_in(shard)
-            files = _files_in_stretches(self._plan, shard, stretches) if stretches else _files_in(self._plan, shard)
+            byte_ranges = self._byte_ranges_in(shard)
+            files = (
+                _files_in_byte_ranges(self._plan, shard, byte_ranges) if byte_ranges else _files_in(self._plan, shard)
+            )
             try:
                 for member, file in files:
                     self._member = member
@@ -128,14 +131,14 @@ class TarReader:
             yield _END_OF_SAMPLE
         self._ended = True
 
-    def _stretches_in(self, shard: OpenShard) -> list[Span]:
+    def _byte_ranges_in(self, shard: OpenShard) -> list[Span]:
         span = self._resume_at
         self._resume_at = None
         if span is None:
-            return self._stretches
+            return self._byte_ranges
         if self._plan.shard_indices[shard["url"]] != span.shard:
             raise _changed(self._plan.urls[span.shard], f"{shard['url']} now comes in its place")
-        return span.and_later(self._stretches)
+        return span.and_later(self._byte_ranges)
 
 
 def read_again(plan: PipelinePlan, spans: list[Span]) -> list[Sample]:
@@ -163,10 +166,10 @@ def _sample_at(plan: PipelinePlan, shard: OpenShard, span: Span) -> Sample:
     return sample
 
 
-def _files_in_stretches(plan: PipelinePlan, shard: OpenShard, stretches: list[Span]) -> Iterator[_File]:
+def _files_in_byte_ranges(plan: PipelinePlan, shard: OpenShard, byte_ranges: list[Span]) -> Iterator[_File]:
     with closing(shard["stream"]):
-        for stretch in stretches:
-            members = _members(plan, shard, _enter(shard, stretch), stretch.shard_size, stretch.stop)
+        for byte_range in byte_ranges:
+            members = _members(plan, shard, _enter(shard, byte_range), byte_range.shard_size, byte_range.stop)
             for member, file in islice(members, 1):
                 # Two samples may have the same key, and now be neighbours.
                 yield member, _END_OF_SAMPLE

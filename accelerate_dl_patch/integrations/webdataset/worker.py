@@ -3,9 +3,10 @@
 It takes the place of the script's dataset inside torch's loader, and batches and collates as torch would. That way it
 knows where a batch ends, and a state can travel to the training process together with its batch.
 
-If only the number of workers has changed, those of the saved run finish their epoch as guests of this run's workers,
-or of its training process. Each guest keeps its shards, its shuffle buffers and its random state. Neighbouring guests
-share a host, which sends one batch from each of them at its turn. So the batches are the same, in the same order.
+If only the number of workers has changed, those of the saved run finish their epoch as virtual workers of this run's
+workers, or of its training process. Each virtual worker keeps its shards, its shuffle buffers and its random state.
+Neighbouring virtual workers share a process, which sends one batch from each of them at its turn. So the batches are
+the same, in the same order.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,14 +42,14 @@ ReportedBatch = tuple[Any, BatchReport]  # a batch, and its report
 
 
 class WorkerDataset(IterableDataset[list[ReportedBatch]]):
-    """Yields the messages of each turn: one, unless it has guests."""
+    """Yields the messages of each turn: one, unless it has virtual workers."""
 
     def __init__(self, loader: DataLoader, saved: LoaderState | None) -> None:
         self.dataset: Any = loader.dataset
         self._batch_size = loader.batch_size
         self._drop_last = loader.drop_last
         self._collate = loader.collate_fn
-        self._has_guests = has_guests(saved, loader.num_workers)
+        self._has_virtual_workers = has_virtual_workers(saved, loader.num_workers)
         self._snapshot_every = max(SNAPSHOT_EVERY // reader_count(loader, saved), 1)
         self._saved = saved
         self._user_code: UserCode | None = None  # A persistent worker keeps it, as it keeps the functions' state.
@@ -58,24 +59,26 @@ class WorkerDataset(IterableDataset[list[ReportedBatch]]):
         self._saved = None  # A persistent worker's next epoch starts from the top.
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        if loaded is not None and self._has_guests:
-            yield from self._turns_of_guests(loaded, worker, workers)
+        if loaded is not None and self._has_virtual_workers:
+            yield from self._turns_of_virtual_workers(loaded, worker, workers)
             return
         for message in self._messages(loaded, worker):
             yield [message]
 
-    def _turns_of_guests(self, loaded: LoaderState, host: int, hosts: int) -> Iterator[list[ReportedBatch]]:
-        """For each turn of this host, the next message from each of its guests that has not ended."""
-        guests = []
+    def _turns_of_virtual_workers(
+        self, loaded: LoaderState, process: int, processes: int
+    ) -> Iterator[list[ReportedBatch]]:
+        """For each turn of this process, the next message from each of its virtual workers that has not ended."""
+        virtual_workers = []
         for number, state in enumerate(loaded.workers):
-            if number * hosts // len(loaded.workers) == host:
+            if number * processes // len(loaded.workers) == process:
                 assert state.carry_over.rng is not None
-                guests.append((self._messages(loaded, number), rng.Rerun(state.carry_over.rng)))
+                virtual_workers.append((self._messages(loaded, number), rng.Replay(state.carry_over.rng)))
 
         while True:
             turn: list[ReportedBatch] = []
-            for messages, draws in guests:
-                with draws.active():
+            for messages, rng_state in virtual_workers:
+                with rng_state.active():
                     turn += islice(messages, 1)
             if not turn:
                 return
@@ -110,11 +113,11 @@ class WorkerDataset(IterableDataset[list[ReportedBatch]]):
             _check_fit(saved, plan)
         if plan is None:
             return None
-        if saved is not None and plan.outline == saved.outline:
+        if saved is not None and plan.summary == saved.summary:
             _restore_carry_over(plan, saved.carry_over)
         if self._user_code is None:
             self._user_code = _watch_user_code(plan, self._collate)
-        has_own_rng = self._has_guests or get_worker_info() is not None
+        has_own_rng = self._has_virtual_workers or get_worker_info() is not None
         return _WorkerEpoch(plan, self._user_code, saved if in_epoch else None, has_own_rng)
 
 
@@ -171,11 +174,11 @@ class _WorkerEpoch:
             if sweep is None:
                 return None
         carry_over = _carry_over(self._plan, self._has_own_rng)
-        return PipelineState(self._plan.outline, carry_over, self._repeats.state(), sweep)
+        return PipelineState(self._plan.summary, carry_over, self._repeats.state(), sweep)
 
 
 def state_between_epochs(plan: PipelinePlan, has_own_rng: bool = False) -> PipelineState:
-    return PipelineState(plan.outline, _carry_over(plan, has_own_rng), repeat=None, sweep=None)
+    return PipelineState(plan.summary, _carry_over(plan, has_own_rng), repeat=None, sweep=None)
 
 
 def _carry_over(plan: PipelinePlan, has_own_rng: bool) -> PipelineCarryOver:
@@ -210,10 +213,10 @@ def _watch_user_code(plan: PipelinePlan, collate: Callable[..., Any]) -> UserCod
 
 
 def _check_fit(saved: PipelineState, plan: PipelinePlan | None) -> None:
-    now = plan.outline if plan else "one that can only be replayed"
-    if now != saved.outline:
+    now = plan.summary if plan else "one that can only be replayed"
+    if now != saved.summary:
         raise CheckpointError(
-            f"The checkpoint does not fit this WebDataset: the pipeline was ({saved.outline}) and is ({now}). Resume "
+            f"The checkpoint does not fit this WebDataset: the pipeline was ({saved.summary}) and is ({now}). Resume "
             "with the shards and stages that it was taken on, or delete its dl_position_* files to start the data anew."
         )
 
@@ -247,18 +250,18 @@ class Repeats:
 
 
 def reader_count(loader: DataLoader, saved: LoaderState | None) -> int:
-    """How many copies of the pipeline are read: by guests, by workers, or by the training process."""
+    """How many copies of the pipeline are read: by virtual workers, by workers, or by the training process."""
     return len(saved.workers) if saved else max(loader.num_workers, 1)
 
 
-def has_guests(saved: LoaderState | None, workers: int) -> bool:
-    """Whether `saved` is from inside an epoch, and from another number of workers that can all be guests."""
+def has_virtual_workers(saved: LoaderState | None, workers: int) -> bool:
+    """Whether `saved` is from inside an epoch, and from another number of workers that can all be virtual workers."""
     if saved is None or saved.repeat is None or len(saved.workers) == workers:
         return False
-    return all(map(_can_be_a_guest, saved.workers))
+    return all(map(_can_be_virtual, saved.workers))
 
 
-def _can_be_a_guest(state: PipelineState) -> bool:
-    knows_its_shards = state.sweep is None or state.sweep.pieces is not None
+def _can_be_virtual(state: PipelineState) -> bool:
+    knows_its_shards = state.sweep is None or state.sweep.ranges is not None
     has_own_generators = state.carry_over.rng is not None  # unlike a training process that reads for itself
     return knows_its_shards and has_own_generators

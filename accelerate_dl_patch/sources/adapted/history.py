@@ -29,7 +29,7 @@ _MOST_PASSES = 8
 @dataclass
 class PassRecord:
     epoch: int
-    anchor: Snapshot | None = None  # a state in it
+    snapshot: Snapshot | None = None  # a state in it
     reads: int = 0  # since that state, or since its top
 
 
@@ -91,12 +91,12 @@ class History:
             state = adapter.state_between_epochs()
             if state is not None:
                 return Snapshot(state), ()
-        replays_instead = adapter.may_replay and latest.anchor is None
+        replays_instead = adapter.may_replay and latest.snapshot is None
         if adapter.retraces and adapter.has_state() and not replays_instead:
             reading = (latest.epoch, None if ended else latest.reads)
-            if latest.anchor is None:
+            if latest.snapshot is None:
                 return self._between, (*self._passes, reading)
-            return latest.anchor, (reading,)
+            return latest.snapshot, (reading,)
         if self._attributes and self._launch:
             # Workers' copies of a stream count the passes that they begin. For other data, one pass starts the workers.
             streams = isinstance(getattr(self._inner, "dataset", None), IterableDataset)
@@ -126,7 +126,7 @@ class History:
         return self._unfinished
 
     def adopt(self, captured: AdaptedHistory) -> None:
-        """Take over an earlier run's history. The loader follows in `retrace`."""
+        """Take over an earlier run's history. The loader follows in `replay`."""
         self._between = captured.between
         self._passes = captured.passes
         self._launch = captured.launch
@@ -136,12 +136,12 @@ class History:
             self._attributes.forget_the_script()
         self._restore_attributes(captured, for_its_epoch=False)
 
-    def retrace(
-        self, start: AdaptedHistory, anchor: Snapshot | None, epoch: int, set_epoch: Callable[[int], None]
+    def replay(
+        self, start: AdaptedHistory, snapshot: Snapshot | None, epoch: int, set_epoch: Callable[[int], None]
     ) -> rng.RngState | None:
-        """Make the next pass begin at `start`, or go on at its `anchor`. Returns what has to seed its workers."""
-        state = anchor or start.between
-        passes = () if anchor else start.passes
+        """Make the next pass begin at `start`, or go on at its `snapshot`. Returns what has to seed its workers."""
+        state = snapshot or start.between
+        passes = () if snapshot else start.passes
         self._restore_attributes(start)
         if self._attributes and start.launch and isinstance(self._inner, DataLoader):
             drop_persistent_workers(self._inner)  # New workers start from the attributes.
@@ -154,7 +154,7 @@ class History:
                 )
             passes = passes[self._begun :]
         # The saved run had done all this, so it must cost no draw.
-        with rng.Rerun(start.launch or rng.capture()).active():
+        with rng.Replay(start.launch or rng.capture()).active():
             if state is not None:
                 self.read(self._adapter.restore, state.thaw())
             for earlier, reads in passes:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...checkpoint.states import AdaptedCursor, AdaptedHistory, AdaptedPlace
 from ...state import rng
 from ...state.snapshot import Snapshot
-from ..contract import ContinuingReader, Item, Opening, PassFacts
+from ..contract import ContinuingReader, Item, OpenRequest, PassFacts
 from ..iterators import only_next, started
 from ..replay import SnapshotSchedule, ended_early, repeated_reads
 from .adapter import LoaderAdapter
@@ -20,7 +20,7 @@ from .resizable import RemainderLater, ResizableAdapter
 _END = object()
 
 
-class _Cursor(NamedTuple):
+class _AdaptedMark(NamedTuple):
     place: AdaptedPlace
     remainder: RemainderLater | None
 
@@ -30,9 +30,9 @@ class AdaptedReader(ContinuingReader):
         self,
         adapter: LoaderAdapter,
         history: History,
-        opening: Opening,
+        request: OpenRequest,
         start: AdaptedHistory,
-        goal: AdaptedPlace,
+        target: AdaptedPlace,
         log: rng.RngLog,
         record: PassRecord,
         launch: rng.RngState | None = None,
@@ -46,57 +46,59 @@ class AdaptedReader(ContinuingReader):
         has_state = adapter.has_state()
         self._every = adapter.snapshot_every if has_state else None
         self._state_follows_count = has_state and adapter.snapshot_every is None
-        self._length = goal.batches if goal.is_end else None
+        self._length = target.batches if target.is_end else None
         self._last_states: dict[int, Snapshot] = {}
-        self._first = goal.anchored  # An adapter counts batches from there.
-        saved: AdaptedCursor | None = opening.cursor
-        was_redealt = saved is not None and saved.is_redealt
-        self._is_redealt = was_redealt and opening.seek
-        remainder = saved.remainder if saved is not None and opening.seek else None
-        self.cursor = _Cursor(goal, lambda: remainder)
-        lacks_samples = opening.resume is not None and opening.resume.position.lacks_samples
+        self._first = target.snapshot_at  # An adapter counts batches from there.
+        saved: AdaptedCursor | None = request.cursor
+        was_resharded = saved is not None and saved.is_resharded
+        self._is_resharded = was_resharded and request.seek
+        remainder = saved.remainder if saved is not None and request.seek else None
+        self.cursor = _AdaptedMark(target, lambda: remainder)
+        lacks_samples = request.resume is not None and request.resume.position.lacks_samples
         is_mere_count = adapter.may_replay or lacks_samples
-        lacks_state = not has_state or (is_mere_count and goal.anchor is None)
-        has_reads_to_repeat = goal.batches > 0 and not goal.is_end
-        self.facts = PassFacts(has_reads_to_repeat and lacks_state, has_lost_the_order=was_redealt and not opening.seek)
-        self.items = self._read(goal)
+        lacks_state = not has_state or (is_mere_count and target.snapshot is None)
+        has_reads_to_repeat = target.batches > 0 and not target.is_end
+        self.facts = PassFacts(
+            has_reads_to_repeat and lacks_state, has_lost_the_order=was_resharded and not request.seek
+        )
+        self.items = self._read(target)
 
-    def _reach(self, goal: AdaptedPlace) -> Iterator[Any]:
-        """The loader's batches after `goal`. It has been restored to the goal's anchor."""
+    def _reach(self, target: AdaptedPlace) -> Iterator[Any]:
+        """The loader's batches after `target`. It has been restored to the target's snapshot."""
         if self._launch is None:
             batches = only_next(self._adapter.iterate())
         else:
-            with rng.Rerun(self._launch).active():
+            with rng.Replay(self._launch).active():
                 batches = started(only_next(self._adapter.iterate()))
-        for count in repeated_reads(goal.batches - goal.anchored, "batch", self.facts.replays):
-            if self._log.run(goal.anchored + count, next, batches, _END) is _END:
-                raise ended_early(goal.anchored + count, goal.batches, "batches")
+        for count in repeated_reads(target.batches - target.snapshot_at, "batch", self.facts.replays):
+            if self._log.run(target.snapshot_at + count, next, batches, _END) is _END:
+                raise ended_early(target.snapshot_at + count, target.batches, "batches")
         return batches
 
-    def _read(self, goal: AdaptedPlace) -> Generator[Item, None, None]:
-        if goal.is_end:
+    def _read(self, target: AdaptedPlace) -> Generator[Item, None, None]:
+        if target.is_end:
             return
         adapter = self._adapter
         record = self._record
-        batches = self._reach(goal)
-        count, anchored, anchor, _ = goal
+        batches = self._reach(target)
+        count, snapshot_at, snapshot, _ = target
         first = self._first
         remainder_later = adapter.remainder_later if isinstance(adapter, ResizableAdapter) else None
-        record.anchor = anchor
-        record.reads = count - anchored
+        record.snapshot = snapshot
+        record.reads = count - snapshot_at
         if not count and self._history.needs_state_at_top:
             state = adapter.state(0)
             if state is not None:
-                record.anchor = Snapshot(state)
+                record.snapshot = Snapshot(state)
 
-        schedule = SnapshotSchedule(self._every or 0, None if anchor is None else count - anchored)
+        schedule = SnapshotSchedule(self._every or 0, None if snapshot is None else count - snapshot_at)
         candidate: Snapshot | None = None  # a state that has yet to prove safe
         candidate_count = 0
         while (batch := self._log.run(count, next, batches, _END)) is not _END:
             count += 1
             # Before a newer state is taken, because one from the last batch may mean anything.
-            record.anchor = anchor or record.anchor
-            record.reads = count - anchored
+            record.snapshot = snapshot or record.snapshot
+            record.reads = count - snapshot_at
             is_due = self._every and schedule.count_read() and candidate is None
             state = adapter.state(count - first) if is_due else None
             if state is not None:
@@ -104,11 +106,11 @@ class AdaptedReader(ContinuingReader):
                 candidate_count = count
                 schedule.note_snapshot()
             if candidate is not None and adapter.can_rely_on_state():
-                anchor = candidate
-                anchored = candidate_count
+                snapshot = candidate
+                snapshot_at = candidate_count
                 candidate = None
             remainder = remainder_later() if remainder_later else None
-            yield Item(batch, None, None, _Cursor(AdaptedPlace(count, anchored, anchor), remainder))
+            yield Item(batch, None, None, _AdaptedMark(AdaptedPlace(count, snapshot_at, snapshot), remainder))
 
         self._length = count
         if self._state_follows_count:  # The library moves on to its next epoch, but two batches are not handed out yet.
@@ -116,7 +118,7 @@ class AdaptedReader(ContinuingReader):
                 self._last_states[place] = Snapshot(adapter.state(place - first))
         self._history.finish(record)
 
-    def complete(self, cursor: _Cursor) -> tuple[AdaptedHistory, AdaptedCursor]:
+    def complete(self, cursor: _AdaptedMark) -> tuple[AdaptedHistory, AdaptedCursor]:
         place = cursor.place
         count = place.batches
         first = self._first
@@ -126,10 +128,10 @@ class AdaptedReader(ContinuingReader):
             state = self._last_states.get(count) or Snapshot(self._adapter.state(count - first))
             place = AdaptedPlace(count, count, state)
         remainder = cursor.remainder() if cursor.remainder and not place.is_end else None
-        log = self._log.since(place.anchored)
-        return self._start, AdaptedCursor(place, log, remainder=remainder, is_redealt=self._is_redealt)
+        log = self._log.since(place.snapshot_at)
+        return self._start, AdaptedCursor(place, log, remainder=remainder, is_resharded=self._is_resharded)
 
-    def begin_pass(self, cursor: _Cursor) -> None:
+    def begin_pass(self, cursor: _AdaptedMark) -> None:
         if cursor.place.batches:
             start, completed = self.complete(cursor)
             self._start = replace(start, origin=completed.place)

@@ -18,7 +18,7 @@ from ...errors import IncompatibleError
 from ...state import rng
 from ...state.snapshot import Snapshot
 from .. import epochs
-from ..contract import Opening, Reader, Sharding, Source, Traits
+from ..contract import OpenRequest, Reader, Sharding, Source, Traits
 from ..replay import LOGGED_READS
 from .adapter import LoaderAdapter
 from .history import History, PassRecord
@@ -57,7 +57,7 @@ class AdaptedSource(Source):
     def epoch_samples(self) -> None:
         """The patch sees only batches."""
 
-    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+    def is_overridden_by_script(self, saved: InEpoch | None) -> bool:
         return False
 
     def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
@@ -67,61 +67,62 @@ class AdaptedSource(Source):
         elif type(self._adapter) is LoaderAdapter and hasattr(loader, "dataset"):  # Libraries count for themselves.
             self._history.read(epochs.set_epoch, loader, epoch, reach)
 
-    def open(self, opening: Opening) -> Reader | None:
-        if not opening.reads:
+    def open(self, request: OpenRequest) -> Reader | None:
+        if not request.reads:
             return None
-        start: AdaptedHistory | None = opening.start
-        goal = self._goal(opening)
-        earlier_draws = opening.cursor.rng_log if opening.resume and opening.resume.exact else ()
-        log = rng.RngLog(LOGGED_READS * 2 + opening.read_ahead, earlier_draws, self._history.read)
-        if start is not None and goal.is_end:  # This rank ran dry before the others. `inherit` has set the next pass.
-            return AdaptedReader(self._adapter, self._history, opening, start, goal, log, PassRecord(opening.epoch))
+        start: AdaptedHistory | None = request.start
+        target = self._target(request)
+        earlier_rng_state = request.cursor.rng_log if request.resume and request.resume.exact else ()
+        log = rng.RngLog(LOGGED_READS * 2 + request.read_ahead, earlier_rng_state, self._history.read)
+        if start is not None and target.is_end:
+            # This rank was exhausted before the others. `restore` has set the next pass.
+            return AdaptedReader(self._adapter, self._history, request, start, target, log, PassRecord(request.epoch))
 
         restores = start is not None or self._inherited
         start = start or self.carry_over()
         self._inherited = False
         launch = None
         if restores:
-            set_epoch = partial(self.set_epoch, reach=opening.reach)
-            launch = self._history.retrace(start, goal.anchor, opening.epoch, set_epoch)
-        record = self._history.begin(start, opening.epoch)
-        return AdaptedReader(self._adapter, self._history, opening, start, goal, log, record, launch)
+            set_epoch = partial(self.set_epoch, reach=request.reach)
+            launch = self._history.replay(start, target.snapshot, request.epoch, set_epoch)
+        record = self._history.begin(start, request.epoch)
+        return AdaptedReader(self._adapter, self._history, request, start, target, log, record, launch)
 
-    def _goal(self, opening: Opening) -> AdaptedPlace:
+    def _target(self, request: OpenRequest) -> AdaptedPlace:
         """Where the pass has to begin."""
-        cursor: AdaptedCursor | None = opening.cursor
-        if opening.seek and cursor is not None:
-            if cursor.is_redealt and not cursor.place.is_end:
-                return self._resized_place(cursor, opening)
+        cursor: AdaptedCursor | None = request.cursor
+        if request.seek and cursor is not None:
+            if cursor.is_resharded and not cursor.place.is_end:
+                return self._resized_place(cursor, request)
             return cursor.place
-        if opening.start is not None and opening.start.origin is not None:
-            return opening.start.origin
+        if request.start is not None and request.start.origin is not None:
+            return request.start.origin
         return AdaptedPlace()
 
-    def _resized_place(self, cursor: AdaptedCursor, opening: Opening) -> AdaptedPlace:
+    def _resized_place(self, cursor: AdaptedCursor, request: OpenRequest) -> AdaptedPlace:
         """A place in an epoch that began with other ranks, workers or batch sizes."""
         adapter = self._adapter
         assert isinstance(adapter, ResizableAdapter)  # `check` has seen to that.
-        assert cursor.remainder is not None and opening.resume is not None
+        assert cursor.remainder is not None and request.resume is not None
         place = cursor.place
-        if place.anchor is not None:
-            state = adapter.refitted(place.anchor.thaw(), opening.epoch)
-            return place._replace(anchor=Snapshot(state))
+        if place.snapshot is not None:
+            state = adapter.refitted(place.snapshot.thaw(), request.epoch)
+            return place._replace(snapshot=Snapshot(state))
         # The draw is one from the epoch's start, and may be the same on all ranks and at every resume.
-        seed = f"{rng.draw_seed(None)} {self.layout().rank} {opening.epoch} {opening.resume.position.step}"
-        state = adapter.state_for(cursor.remainder, opening.epoch, seed)
-        return AdaptedPlace(anchor=Snapshot(state))
+        seed = f"{rng.draw_seed(None)} {self.layout().rank} {request.epoch} {request.resume.position.step}"
+        state = adapter.state_for(cursor.remainder, request.epoch, seed)
+        return AdaptedPlace(snapshot=Snapshot(state))
 
     def check(self, resume: Resume) -> None:
         cursor = cursor_of(resume.position) if resume.position.is_mid_epoch else None
-        remainder = cursor.remainder if cursor is not None and cursor.is_redealt else None
+        remainder = cursor.remainder if cursor is not None and cursor.is_resharded else None
         if cursor is None or remainder is None:  # A rank that has nothing left to read has none either.
             return
         try:
             if not isinstance(self._adapter, ResizableAdapter):
                 raise IncompatibleError("this loader cannot read a part of a shard")
-            if cursor.place.anchor is None and remainder.obstacle:
-                raise IncompatibleError(remainder.obstacle)
+            if cursor.place.snapshot is None and remainder.incompatibility:
+                raise IncompatibleError(remainder.incompatibility)
             self._adapter.check(remainder)
         except IncompatibleError as error:
             raise IncompatibleError(f"the epoch began with other ranks, workers or batch sizes, and {error}") from error

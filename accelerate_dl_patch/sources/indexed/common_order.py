@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from ...state import rng
 from ...state.attributes import ChangedAttributes
+from ..common_rng import with_rng_of_rank_zero
 from ..contract import Relay
-from ..draws import with_draws_of_rank_zero
 from .order import Order
 
 _UNFORESEEN_DRAWS = 2
@@ -47,7 +47,7 @@ class CommonOrder:
         self._chances = _UNFORESEEN_DRAWS if can_rewind else 0
         self._is_on_its_own = False  # for the rest of the pass
         self._place = 0
-        self._draws: list[_Draw] = []
+        self._rng_state: list[_Draw] = []
         # Loading a sampler's own state may mean "go on after this", so only its attributes are wound back.
         self._top = replace(samplers.capture(), declared={}) if can_rewind and not relay.is_sender else None
         self._state_at_top = rng.capture()
@@ -59,7 +59,7 @@ class CommonOrder:
             if differs:
                 order, _ = self._again(order)
         else:
-            order = with_draws_of_rank_zero(self._relay, 0, self._begin)
+            order = with_rng_of_rank_zero(self._relay, 0, self._begin)
         order.reader = self._read
         return order
 
@@ -70,22 +70,22 @@ class CommonOrder:
         if self._chances:
             entries, theirs, differs = self._watched(place + 1, read)
             if theirs is not None:
-                self._draws.append(_Draw(self._place, count, theirs))
+                self._rng_state.append(_Draw(self._place, count, theirs))
             if differs:
                 again, entries = self._again(order)
                 order.entries = again.entries
         else:
-            entries = with_draws_of_rank_zero(self._relay, place + 1, read)
+            entries = with_rng_of_rank_zero(self._relay, place + 1, read)
         self._place += len(entries)
         self._is_on_its_own |= len(entries) < count  # It has ended.
         return entries
 
     def _watched(self, number: int, work: Callable[[], Any]) -> _Watched:
         before = rng.capture()
-        moment = self._relay.moment()
+        collective_count = self._relay.collective_count()
         result = work()
         # A sampler that runs a collective sees to the order itself, and cannot be run again on one rank.
-        self._is_on_its_own = self._relay.moment() != moment
+        self._is_on_its_own = self._relay.collective_count() != collective_count
         after = rng.capture()
         if after == before or self._is_on_its_own:
             return _Watched(result, None, False)
@@ -100,11 +100,11 @@ class CommonOrder:
         entries: list[Any] = []
         place = 0
         present = self._samplers.capture()
-        with rng.Rerun(self._state_at_top).active():
+        with rng.Replay(self._state_at_top).active():
             old.entries = iter(())  # A generator's `finally` has to run before the sampler is wound back.
             rewound = self._samplers.rewind(self._top)
             order = self._begin()
-            for draw in self._draws:
+            for draw in self._rng_state:
                 deque(islice(order.entries, draw.place - place), maxlen=0)
                 rng.restore(draw.state)
                 entries = order.pull(draw.entries)

@@ -23,7 +23,7 @@ from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from ...batches import fingerprint
-from ...checkpoint.states import SamplerAnchor
+from ...checkpoint.states import SamplerSnapshot
 from ...sampler import FeistelSampler, Permutation
 from ...state import rng
 from ...state.declared import Declared, declares_state
@@ -33,8 +33,8 @@ from ..replay import SnapshotSchedule
 from ..share import Dealt, InterleavedShare, Share
 
 _BLOCK = 1024  # the most indices turned into Python ints at a time; the first batch waits for fewer
-_ANCHOR_EVERY = 16  # steps
-_KEPT_ANCHORS = 16  # The sampler runs ahead of the position by the workers' prefetch.
+_SNAPSHOT_EVERY = 16  # steps
+_KEPT_SNAPSHOTS = 16  # The sampler runs ahead of the position by the workers' prefetch.
 
 
 class Order:
@@ -61,7 +61,7 @@ class Order:
         """Before anything is taken: the entries that pad the epoch's last step."""
         return self.peek(count)
 
-    def anchor_before(self, samples: int) -> SamplerAnchor | None:
+    def snapshot_before(self, samples: int) -> SamplerSnapshot | None:
         return None
 
     def _next(self, count: int) -> list[Any]:
@@ -85,30 +85,30 @@ class Order:
             self.checksum += sum(map(hash, zip(indices)))
 
     def skip(self, samples: int) -> None:
-        goal = self.samples + samples
-        while self.samples < goal and self.peek(1):
+        target = self.samples + samples
+        while self.samples < target and self.peek(1):
             if not self._batched:
                 # Stop wherever the earlier run drew, so that this one gets the same draw.
                 to_draws = (place - self.samples for place in self._log.earlier if place > self.samples)
-                self.take(min(goal - self.samples, 64 * _BLOCK, *to_draws))
-            elif len(self._ahead[0]) <= goal - self.samples:
+                self.take(min(target - self.samples, 64 * _BLOCK, *to_draws))
+            elif len(self._ahead[0]) <= target - self.samples:
                 self.take(1)
             else:  # Another batch size ended inside this batch.
                 batch = self._ahead[0]
-                cut = goal - self.samples
+                cut = target - self.samples
                 self._ahead[0] = batch[cut:]
                 self._count(batch[:cut])
 
 
-class AnchoredOrder(Order):
+class StatefulOrder(Order):
     """The order of a sampler that has `state_dict`."""
 
     def __init__(self, entries: Iterator[Any], log: rng.RngLog, batched: bool, sampler: Any) -> None:
         super().__init__(entries, log, batched)
         self._sampler = Declared(sampler)
-        self._anchors: deque[SamplerAnchor] = deque(maxlen=_KEPT_ANCHORS)
+        self._snapshots: deque[SamplerSnapshot] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._head: list[Any] | None = None
-        self._schedule = SnapshotSchedule(_ANCHOR_EVERY)
+        self._schedule = SnapshotSchedule(_SNAPSHOT_EVERY)
         self._has_read = False
 
     def first(self, count: int) -> Sequence[Any]:
@@ -128,20 +128,20 @@ class AnchoredOrder(Order):
         if snapshot is not None and len(entries) == count:
             following = (count, fingerprint(entries))
             head = self._head or []
-            self._anchors.append(SamplerAnchor(snapshot, self._read, self.samples, self.checksum, following, head))
+            self._snapshots.append(SamplerSnapshot(snapshot, self._read, self.samples, self.checksum, following, head))
         return entries
 
-    def anchor_before(self, samples: int) -> SamplerAnchor | None:
-        return next((anchor for anchor in reversed(self._anchors) if anchor.samples <= samples), None)
+    def snapshot_before(self, samples: int) -> SamplerSnapshot | None:
+        return next((snapshot for snapshot in reversed(self._snapshots) if snapshot.samples <= samples), None)
 
-    def go_on_from(self, anchor: SamplerAnchor) -> bool:
-        """The sampler has loaded the anchor's state. Returns whether that has really brought it there."""
-        self._read = anchor.entries
-        self.samples = anchor.samples
-        self.checksum = anchor.checksum
-        self._head = anchor.head
-        self._anchors.append(anchor)
-        count, checksum = anchor.following
+    def go_on_from(self, snapshot: SamplerSnapshot) -> bool:
+        """The sampler has loaded the snapshot's state. Returns whether that has really brought it there."""
+        self._read = snapshot.entries
+        self.samples = snapshot.samples
+        self.checksum = snapshot.checksum
+        self._head = snapshot.head
+        self._snapshots.append(snapshot)
+        count, checksum = snapshot.following
         return fingerprint(self.peek(count)) == checksum
 
 
@@ -238,7 +238,7 @@ def order_of(sampler: Any, log: rng.RngLog) -> Order:
 
 def order_from(entries: Iterator[Any], sampler: Any, log: rng.RngLog, batched: bool) -> Order:
     if declares_state(sampler):
-        return AnchoredOrder(entries, log, batched, sampler)
+        return StatefulOrder(entries, log, batched, sampler)
     return Order(entries, log, batched)
 
 
@@ -300,7 +300,7 @@ class Samplers:
         return order_from(iter(self.own) if begun is None else begun, self.own, log, batched=True)
 
     def order_at(
-        self, anchor: SamplerAnchor, log: rng.RngLog, opener: Callable[[Callable[[], Order]], Order]
+        self, snapshot: SamplerSnapshot, log: rng.RngLog, opener: Callable[[Callable[[], Order]], Order]
     ) -> Order | None:
         """None if the sampler's own state does not lead back there. Many hold only the epoch."""
         sampler = self.innermost
@@ -308,12 +308,12 @@ class Samplers:
             return None
 
         def begin() -> Order:
-            sampler.load_state_dict(anchor.state.thaw())
-            return AnchoredOrder(iter(sampler), log, not self.flat, sampler)
+            sampler.load_state_dict(snapshot.state.thaw())
+            return StatefulOrder(iter(sampler), log, not self.flat, sampler)
 
         try:
             order: Any = opener(begin)
-            return order if order.go_on_from(anchor) else None
+            return order if order.go_on_from(snapshot) else None
         except Exception:  # Running it from the top still works.
             return None
 

@@ -20,7 +20,7 @@ from ...state.declared import Declared
 from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
 from .. import epochs
-from ..contract import Item, JumpingReader, Opening, PassFacts
+from ..contract import Item, JumpingReader, OpenRequest, PassFacts
 from ..workers import Note, Task, Workers, pinner
 from .order import Dealer, OneByOne, Samplers
 
@@ -119,11 +119,11 @@ class Fetcher:
 
 
 # Samples so far, their checksum, the fetchers' snapshots, and whose turn it is. A plain tuple is quickest to make.
-_Cursor = tuple[int, int, Snapshots, int]
+_IndexedMark = tuple[int, int, Snapshots, int]
 
 
 @dataclass
-class Loading:
+class FetchState:
     """What outlasts a pass."""
 
     workers: Workers
@@ -135,14 +135,14 @@ class IndexedReader(JumpingReader):
         self,
         loader: DataLoader,
         fetcher: Fetcher,
-        loading: Loading,
+        fetching: FetchState,
         dealer: Dealer,
         start: IndexedStart,
         order_log: rng.RngLog,
     ) -> None:
         self._loader = loader
         self._fetcher = fetcher
-        self._loading = loading
+        self._fetching = fetching
         self._dealer = dealer
         self._start = start
         self._order_log = order_log
@@ -151,15 +151,15 @@ class IndexedReader(JumpingReader):
         self.on_catching_up: Callable[[bool], None] | None = None
         self.facts = PassFacts(shared_order=fingerprint(list(dealer.head)) if samplers.share().count > 1 else None)
 
-    def open(self, opening: Opening, restored: Snapshots, turn: int, read_log: rng.RngLog) -> None:
+    def open(self, request: OpenRequest, restored: Snapshots, turn: int, read_log: rng.RngLog) -> None:
         """`restored` is what the fetchers have to load first."""
         self._read_log = read_log
         blank = (None,) * max(self._loader.num_workers, 1)
-        self._loading.snapshots = restored or self._start.workers or blank
+        self._fetching.snapshots = restored or self._start.workers or blank
         order = self._dealer.order
-        self.cursor = (order.samples, order.checksum, self._loading.snapshots, turn)
+        self.cursor = (order.samples, order.checksum, self._fetching.snapshots, turn)
         if self._loader.num_workers:
-            self.items = self._from_workers(opening, restored or blank, turn)
+            self.items = self._from_workers(request, restored or blank, turn)
         else:
             self.items = self._from_here(restored or blank)
 
@@ -171,38 +171,42 @@ class IndexedReader(JumpingReader):
         # Only the first batch shows whether reading changes anything that the epoch's start has to hold.
         at_top = None if order.samples else (fetcher.snapshot(with_dataset=True), fetcher.snapshot(with_dataset=False))
         while (dealt := self._dealer.deal()) is not None:
-            indices, keep = dealt
+            indices, valid_fraction = dealt
             batch = self._read_log.run(order.samples, fetcher.load, indices)
-            snapshots = self._loading.snapshots = (fetcher.snapshot_if_needed(),)
+            snapshots = self._fetching.snapshots = (fetcher.snapshot_if_needed(),)
             if at_top is not None:
                 with_dataset, without = at_top
                 self._start = replace(self._start, workers=(with_dataset if fetcher.moves else without,))
                 at_top = None
             rows = len(indices) if self._counts_rows else None
-            yield Item(pin(batch) if pin else batch, rows, keep, (order.samples, order.checksum, snapshots, 0))
+            yield Item(
+                pin(batch) if pin else batch, rows, valid_fraction, (order.samples, order.checksum, snapshots, 0)
+            )
 
-    def _from_workers(self, opening: Opening, restored: Snapshots, turn: int) -> Generator[Item, None, None]:
-        loading = self._loading
+    def _from_workers(self, request: OpenRequest, restored: Snapshots, turn: int) -> Generator[Item, None, None]:
+        fetching = self._fetching
         order = self._dealer.order
         requested: deque[tuple[int | None, float | None, int, int]] = deque()
 
         def tasks() -> Generator[Task, None, None]:
-            yield from (("open_in_worker", opening.epoch, opening.reach, snapshot) for snapshot in restored)
+            yield from (("open_in_worker", request.epoch, request.reach, snapshot) for snapshot in restored)
             yield from [None] * turn
             while (dealt := self._dealer.deal()) is not None:
-                indices, keep = dealt
-                requested.append((len(indices) if self._counts_rows else None, keep, order.samples, order.checksum))
+                indices, valid_fraction = dealt
+                requested.append(
+                    (len(indices) if self._counts_rows else None, valid_fraction, order.samples, order.checksum)
+                )
                 yield "load_and_report", indices
 
         worker = turn
-        _, _, snapshots, _ = self.cursor  # A nested pass writes to `loading` too.
-        for batch, note in filter(None, loading.workers.run(self._fetcher, tasks())):
-            rows, keep, samples, checksum = requested.popleft()
-            snapshots = loading.snapshots = (*snapshots[:worker], note.content, *snapshots[worker + 1 :])
+        _, _, snapshots, _ = self.cursor  # A nested pass writes to `fetching` too.
+        for batch, note in filter(None, fetching.workers.run(self._fetcher, tasks())):
+            rows, valid_fraction, samples, checksum = requested.popleft()
+            snapshots = fetching.snapshots = (*snapshots[:worker], note.content, *snapshots[worker + 1 :])
             worker = (worker + 1) % self._loader.num_workers
-            yield Item(batch, rows, keep, (samples, checksum, snapshots, worker))
+            yield Item(batch, rows, valid_fraction, (samples, checksum, snapshots, worker))
 
-    def complete(self, cursor: _Cursor) -> tuple[IndexedStart, IndexedCursor]:
+    def complete(self, cursor: _IndexedMark) -> tuple[IndexedStart, IndexedCursor]:
         samples, checksum, snapshots, turn = cursor
         return self._start, IndexedCursor(
             samples=samples,
@@ -211,7 +215,7 @@ class IndexedReader(JumpingReader):
             turn=turn,
             order_log=self._order_log.since(0),
             read_log=self._read_log.since(samples + 1),
-            anchor=self._dealer.order.anchor_before(samples),
+            snapshot=self._dealer.order.snapshot_before(samples),
         )
 
     def caught_up(self, precisely: bool) -> None:

@@ -20,7 +20,7 @@ from ...checkpoint.position import InEpoch
 from ...checkpoint.states import IndexedCarryOver, IndexedCursor, IndexedStart, Snapshots, WorkerSnapshot
 from ...checkpoint.stored import thaw
 from ...errors import CheckpointError
-from ...messages import explain, warn_unless_explained
+from ...messages import warn_inexact, warn_of_symptom
 from ...process import process_count
 from ...settings import settings
 from ...state import rng
@@ -29,13 +29,13 @@ from ...state.changes import Attributes
 from ...state.effects import SideEffects
 from ...state.walk import Slot, parts_of
 from .. import epochs
-from ..contract import Opening, Reader, Sharding, Source, Traits
+from ..contract import OpenRequest, Reader, Sharding, Source, Traits
 from ..iterators import is_one_shot
 from ..replay import LOGGED_READS
 from ..workers import Workers
 from .common_order import CommonOrder
 from .order import Dealer, Order, Samplers
-from .reader import DatasetState, Fetcher, IndexedReader, Loading
+from .reader import DatasetState, Fetcher, FetchState, IndexedReader
 
 
 class IndexedSource(Source):
@@ -47,7 +47,7 @@ class IndexedSource(Source):
         self._samplers = ChangedAttributes(ordering, skip=loader.dataset, declared=True)
         self._can_rewind = not _holds_iterators(samplers.own, loader.dataset)
         self._dataset_state = DatasetState(loader.dataset)
-        self._loading = Loading(Workers(loader))
+        self._fetching = FetchState(Workers(loader))
         self._effects = self._find_effects()
         self._inherited = False
         self._prepared_length = self._length()
@@ -104,7 +104,7 @@ class IndexedSource(Source):
     def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
         self._samplers.tell_epoch(epochs.set_epoch, self.loader, epoch, reach)
 
-    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+    def is_overridden_by_script(self, saved: InEpoch | None) -> bool:
         start = saved and saved.start
         return self._samplers.are_set_unlike(start.samplers if isinstance(start, IndexedStart) else None)
 
@@ -114,7 +114,7 @@ class IndexedSource(Source):
         """The calls and draws of torch's `iter(loader)`, in its order."""
         begun = samplers.begin()
         if draws_seed:
-            self._loading.workers.draw_seed()
+            self._fetching.workers.draw_seed()
             if has_workers:
                 begun = samplers.begin()
         return begun
@@ -149,26 +149,26 @@ class IndexedSource(Source):
     def _open_without_reading(self) -> None:
         samplers = Samplers(self.loader)
         self._samplers.begin_reading()
-        begun = self._begin(samplers, not self._loading.workers.carry_on, self.loader.num_workers > 0)
+        begun = self._begin(samplers, not self._fetching.workers.carry_on, self.loader.num_workers > 0)
         if self.loader.num_workers:  # torch would prefetch, and samplers draw on their first index.
             Dealer(samplers, samplers.order(begun, rng.RngLog(0))).jump(self._prefetch)
         self._samplers.end_reading()
 
-    def open(self, opening: Opening) -> Reader | None:
-        self._loading.workers.begin_pass(opening.has_own_workers)
-        if not opening.reads:
+    def open(self, request: OpenRequest) -> Reader | None:
+        self._fetching.workers.begin_pass(request.has_own_workers)
+        if not request.reads:
             self._open_without_reading()
             return None
         self._dataset_state.note_first()
-        log_length = LOGGED_READS + opening.read_ahead + self._prefetch
-        order_log = rng.RngLog(log_length, opening.cursor.order_log if opening.cursor else (), self._samplers.read)
-        reader = self._open_anew(opening, order_log) if opening.resume is None else self._open_again(opening, order_log)
+        log_length = LOGGED_READS + request.read_ahead + self._prefetch
+        order_log = rng.RngLog(log_length, request.cursor.order_log if request.cursor else (), self._samplers.read)
+        reader = self._open_anew(request, order_log) if request.resume is None else self._open_again(request, order_log)
         self._samplers.end_reading()
         self._inherited = False
         return reader
 
-    def _open_anew(self, opening: Opening, order_log: rng.RngLog) -> IndexedReader:
-        workers = self._loading.workers
+    def _open_anew(self, request: OpenRequest, order_log: rng.RngLog) -> IndexedReader:
+        workers = self._fetching.workers
         start = IndexedStart(
             samplers=self._samplers.capture(),
             draws_seed=not workers.carry_on,
@@ -179,56 +179,56 @@ class IndexedSource(Source):
         self._samplers.begin_reading()
         dealer = self._new_dealer(start, order_log)
         start = replace(start, seeding=workers.seeding)
-        reader = IndexedReader(self.loader, self._fetcher(), self._loading, dealer, start, order_log)
+        reader = IndexedReader(self.loader, self._fetcher(), self._fetching, dealer, start, order_log)
         are_new = self._inherited or workers.are_busy
-        reader.open(opening, start.workers if are_new else (), 0, rng.RngLog(opening.read_ahead))
+        reader.open(request, start.workers if are_new else (), 0, rng.RngLog(request.read_ahead))
         return reader
 
-    def _open_again(self, opening: Opening, order_log: rng.RngLog) -> IndexedReader:
-        resume = opening.resume
+    def _open_again(self, request: OpenRequest, order_log: rng.RngLog) -> IndexedReader:
+        resume = request.resume
         assert resume is not None
-        start: IndexedStart = opening.start
-        cursor: IndexedCursor = opening.cursor
+        start: IndexedStart = request.start
+        cursor: IndexedCursor = request.cursor
         rewound = self._samplers.rewind(_attributes_for(resume, start.samplers))
-        dealer = self._dealer_at_anchor(opening, order_log) or self._dealer_at_top(start, order_log)
-        if opening.seek:
+        dealer = self._dealer_at_snapshot(request, order_log) or self._dealer_at_top(start, order_log)
+        if request.seek:
             dealer.order.skip(cursor.samples - dealer.order.samples)
             if not _is_at(dealer, cursor) and _starts_over(resume):
                 self._samplers.rewind(_attributes_for(resume, start.samplers))
                 dealer = self._dealer_at_top(start, order_log)
 
         if not resume.exact:  # The draws cannot go on, but ranks must not share theirs.
-            seed = hash((cursor.samples, opening.epoch, Samplers(self.loader).share().index)) % 2**32
+            seed = hash((cursor.samples, request.epoch, Samplers(self.loader).share().index)) % 2**32
             start = replace(start, seeding=rng.generator_bytes(torch.Generator().manual_seed(seed)), workers=())
-        self._loading.workers.reset(start.seeding)
-        reader = IndexedReader(self.loader, self._fetcher(), self._loading, dealer, start, order_log)
+        self._fetching.workers.reset(start.seeding)
+        reader = IndexedReader(self.loader, self._fetcher(), self._fetching, dealer, start, order_log)
         reader.on_catching_up = lambda precisely: self._catch_up(resume, rewound, precisely)
-        read_log = rng.RngLog(opening.read_ahead, cursor.read_log if resume.exact else ())
-        if opening.seek and resume.exact:
-            reader.open(opening, cursor.workers, cursor.turn, read_log)
+        read_log = rng.RngLog(request.read_ahead, cursor.read_log if resume.exact else ())
+        if request.seek and resume.exact:
+            reader.open(request, cursor.workers, cursor.turn, read_log)
         else:
-            reader.open(opening, start.workers, 0, read_log)
+            reader.open(request, start.workers, 0, read_log)
         return reader
 
     def _dealer_at_top(self, start: IndexedStart, log: rng.RngLog) -> Dealer:
         with self._samplers.generators.only(start.samplers.generators):
             return self._new_dealer(start, log)
 
-    def _dealer_at_anchor(self, opening: Opening, log: rng.RngLog) -> Dealer | None:
+    def _dealer_at_snapshot(self, request: OpenRequest, log: rng.RngLog) -> Dealer | None:
         """From the sampler's own state, if it has one that seeks."""
-        resume = opening.resume
+        resume = request.resume
         assert resume is not None
-        can_seek = opening.cursor.anchor is not None and resume.resized_from is None
-        if not (opening.seek and can_seek):
+        can_seek = request.cursor.snapshot is not None and resume.resized_from is None
+        if not (request.seek and can_seek):
             return None
         samplers = Samplers(self.loader)
         before = rng.capture()
-        if opening.start.draws_seed:
-            self._loading.workers.draw_seed()
-        if (order := samplers.order_at(opening.cursor.anchor, log, self._common_order)) is not None:
+        if request.start.draws_seed:
+            self._fetching.workers.draw_seed()
+        if (order := samplers.order_at(request.cursor.snapshot, log, self._common_order)) is not None:
             return Dealer(samplers, order)
         rng.restore(before)
-        self._samplers.rewind(_attributes_for(resume, opening.start.samplers))
+        self._samplers.rewind(_attributes_for(resume, request.start.samplers))
         return None
 
     def _catch_up(self, resume: Resume, rewound: dict[Slot, int], precisely: bool) -> None:
@@ -244,10 +244,10 @@ class IndexedSource(Source):
     # From one epoch to the next
 
     def _lasting_snapshots(self) -> Snapshots:
-        return self._loading.snapshots if self._loading.workers.carry_on or not self.loader.num_workers else ()
+        return self._fetching.snapshots if self._fetching.workers.carry_on or not self.loader.num_workers else ()
 
     def carry_over(self) -> IndexedCarryOver:
-        workers = self._loading.workers
+        workers = self._fetching.workers
         samplers = self._samplers.capture()
         seeding = workers.seeding if workers.carry_on else None
         return IndexedCarryOver(samplers, seeding, self._lasting_snapshots(), self._dataset_state.if_changed())
@@ -262,13 +262,13 @@ class IndexedSource(Source):
         if not isinstance(carry_over, IndexedCarryOver):
             return
         self._samplers.restore(_attributes_for(resume, carry_over.samplers), leave=registered)
-        self._loading.workers.inherit(carry_over.seeding if resume.exact else None)
-        self._loading.snapshots = carry_over.workers if resume.exact else ()
+        self._fetching.workers.inherit(carry_over.seeding if resume.exact else None)
+        self._fetching.snapshots = carry_over.workers if resume.exact else ()
         self._inherited = self.loader.num_workers > 0
         # The training process's objects are restored now, so that what the script sets next is not overwritten.
         restores_itself = any(each is self.loader.dataset for each in registered)
-        if not self.loader.num_workers and any(self._loading.snapshots):
-            saved = thaw(next(filter(None, self._loading.snapshots)), WorkerSnapshot)
+        if not self.loader.num_workers and any(self._fetching.snapshots):
+            saved = thaw(next(filter(None, self._fetching.snapshots)), WorkerSnapshot)
             self._fetcher().restore(replace(saved, dataset=None) if restores_itself else saved)
         if carry_over.dataset and resume.same_data and not restores_itself:
             self._dataset_state.load(carry_over.dataset.thaw())
@@ -299,7 +299,7 @@ def _is_at(dealer: Dealer, cursor: IndexedCursor) -> bool:
 def _starts_over(resume: Resume) -> bool:
     """The sampler has given another order than in the saved run. Raises, or warns and says what to do."""
     if resume.resized_from is None or not resume.continues:
-        warn_unless_explained(
+        warn_of_symptom(
             "The sampler gives another order than in the saved run, so samples of this epoch are lost or repeated. "
             "It is unseeded, or its order depends on a setting that has changed, as group_by_length's does on the "
             "batch size and on gradient accumulation. Resume with the checkpoint's settings until the epoch ends."
@@ -308,5 +308,5 @@ def _starts_over(resume: Resume) -> bool:
     cause = "The sampler's order depends on the batch size or on the ranks, so the rest of this epoch cannot be found."
     if settings.on_mismatch == "raise":
         raise CheckpointError(f"{cause} {REMEDY}")
-    explain(f"{cause} The epoch starts again.")
+    warn_inexact(f"{cause} The epoch starts again.")
     return True

@@ -45,36 +45,36 @@ class StreamCopy:
         self._epoch = 0
         self._trusted = True
 
-    def open(self, epoch: int, setup: PipeSetup | None, goal: WorkerState, restore: bool) -> None:
-        """Begin a pass at the anchor before `goal`. With `restore`, it first takes on what `goal` had started from."""
+    def open(self, epoch: int, setup: PipeSetup | None, target: WorkerState, restore: bool) -> None:
+        """Begin a pass at the snapshot before `target`. With `restore`, it first takes on `target.start`."""
         if get_worker_info() is not None:
             self.attributes.begin_in_worker()
-        start = goal.start
+        start = target.start
         if start is None:
             start = self.carry_over()
         elif restore:
             inherited = thaw(start, WorkerSnapshot)
-            self._inherit(inherited, walk_to_end=goal.anchor is None)
+            self._inherit(inherited, walk_to_end=target.snapshot is None)
             if inherited.is_taken_over:
                 start = freeze(replace(thaw(self.carry_over(), WorkerSnapshot), ending=inherited.ending))
         self.attributes.begin_reading()
-        self._begin(epoch, setup, goal._replace(start=start))
+        self._begin(epoch, setup, target._replace(start=start))
 
-    def _begin(self, epoch: int, setup: PipeSetup | None, goal: WorkerState) -> None:
+    def _begin(self, epoch: int, setup: PipeSetup | None, target: WorkerState) -> None:
         epochs.set_dataset_epoch(self.dataset, epoch, self.reach)
         self._trusted = self._kind.begin_pass(self.dataset, setup)
-        anchor = thaw(goal.anchor, WorkerSnapshot) if goal.anchor else WorkerSnapshot()
-        if anchor.dataset is not None:
-            self._kind.load_state(self.dataset, anchor.dataset)
+        snapshot = thaw(target.snapshot, WorkerSnapshot) if target.snapshot else WorkerSnapshot()
+        if snapshot.dataset is not None:
+            self._kind.load_state(self.dataset, snapshot.dataset)
         iterator = iter(self.dataset)
-        if anchor.iterator is not None:
-            iterator.load_state_dict(anchor.iterator)
-        self._restore_effects(anchor)
+        if snapshot.iterator is not None:
+            iterator.load_state_dict(snapshot.iterator)
+        self._restore_effects(snapshot)
         self._samples = only_next(iterator)
         self._declared_iterator = Declared(None if iterator is self.dataset else iterator)
         self._epoch = epoch
         self.ended = False
-        self.state = goal._replace(samples=goal.anchored)
+        self.state = target._replace(samples=target.snapshot_at)
 
     def take(self, count: int) -> list[Any]:
         samples: list[Any] = self.attributes.read(list, islice(self._samples, count))
@@ -82,16 +82,16 @@ class StreamCopy:
         self.state = WorkerState(self.state.samples + len(samples), *self.state[1:])
         return samples
 
-    def set_anchor(self) -> None:
+    def take_snapshot(self) -> None:
         """Here, if the stream has a state."""
         # A state may be lazy before the first sample, and may mean anything after the last.
-        if not self._trusted or self.ended or self.state.samples == self.state.anchored:
+        if not self._trusted or self.ended or self.state.samples == self.state.snapshot_at:
             return
         own = self._declared.state()
         iterators = self._declared_iterator.state()
         if own is not None or iterators is not None:
-            anchor = WorkerSnapshot(**vars(self._capture_effects()), dataset=own, iterator=iterators)
-            self.state = self.state._replace(anchored=self.state.samples, anchor=freeze(anchor))
+            snapshot = WorkerSnapshot(**vars(self._capture_effects()), dataset=own, iterator=iterators)
+            self.state = self.state._replace(snapshot_at=self.state.samples, snapshot=freeze(snapshot))
 
     @property
     def problem(self) -> str | None:
@@ -105,7 +105,7 @@ class StreamCopy:
         keeps_own = self._traits.keeps_own_state and not has_failed
         ending = None
         # A state from after the end may mean "finished" or "start over". Reading up to the end again is safe.
-        if keeps_own and self.state.anchor is not None and self._traits.goes_on_from_its_end:
+        if keeps_own and self.state.snapshot is not None and self._traits.goes_on_from_its_end:
             ending = Ending(self._epoch, self.state._replace(head=None, start=None), self.ended, self._earlier_passes())
         attributes = None if keeps_own else self.attributes.capture()
         return freeze(WorkerSnapshot(**vars(self._capture_effects()), attributes=attributes, ending=ending))
@@ -135,19 +135,19 @@ class StreamCopy:
             self.rewound = self.attributes.rewind(Attributes())
         effects: Effects = inherited
         if inherited.ending is not None and walk_to_end:
-            if inherited.is_taken_over:  # The ending's anchor is about to set the collator back.
+            if inherited.is_taken_over:  # The ending's snapshot is about to set the collator back.
                 effects = self._capture_effects()
             epoch, state, ran_out, earlier = inherited.ending
             self.attributes.begin_reading()
-            with rng.Rerun(rng.capture()).active():
-                if state.anchor is None:  # A copy without samples has to get there from the first pass.
+            with rng.Replay(rng.capture()).active():
+                if state.snapshot is None:  # A copy without samples has to get there from the first pass.
                     whole_epochs = [(each, None) for each in range(epoch) if ran_out]
                     for each, samples in whole_epochs if earlier is None else earlier:
                         self._begin(each, None, WorkerState())
                         deque(islice(self._samples, samples), maxlen=0)
                 self._begin(epoch, None, state)
                 # It may have grown since, and has to get to its end all the same.
-                for _ in islice(self._samples, None if ran_out else state.samples - state.anchored):
+                for _ in islice(self._samples, None if ran_out else state.samples - state.snapshot_at):
                     pass
         self._restore_effects(effects)
 

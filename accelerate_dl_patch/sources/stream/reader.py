@@ -1,6 +1,6 @@
 """One pass over a stream: its workers take turns, and each batch comes with the state of all of them.
 
-A resume opens each worker at its anchor, lets it read up to the position, and goes on with the one whose turn it was.
+A resume opens each worker at its snapshot, lets it read up to the position, and goes on with the one whose turn it was.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -17,21 +17,21 @@ from ...state.snapshot import Snapshot
 from ..contract import Item, PassFacts, Reader
 from ..replay import repeated_reads
 from ..workers import Task
-from .worker import Goal, Report, StreamWorker, updated
+from .worker import SeekTarget, StreamWorker, WorkerReport, updated
 
-Call = tuple[int, str, Any]  # a worker's number, a task of `StreamWorker`, and its argument
-Run = Callable[[Generator[Call, None, None]], Generator[Any, None, None]]  # from calls to their replies, in order
-_Cursor = tuple[tuple[WorkerState, ...], int]  # each worker's state, and whose turn it is
+WorkerCall = tuple[int, str, Any]  # a worker's number, a task of `StreamWorker`, and its argument
+RunTasks = Callable[[Generator[WorkerCall, None, None]], Generator[Any, None, None]]  # It replies in order.
+_StreamMark = tuple[tuple[WorkerState, ...], int]  # each worker's state, and whose turn it is
 
 _CATCH_UP_BATCHES = 8  # per task, so that the progress bar moves and the loader's timeout holds
 
 
-def routed(calls: Iterator[Call], processes: int, as_guests: bool) -> Generator[Task, None, None]:
+def routed(calls: Iterator[WorkerCall], processes: int, are_virtual: bool) -> Generator[Task, None, None]:
     """torch hands tasks to its processes strictly in turn, so those that a call is not meant for get None."""
     turn = 0
     for number, name, argument in calls:
         yield from [None] * ((number - turn) % processes)
-        yield ("task", number, name, argument) if as_guests else (name, argument)
+        yield ("task", number, name, argument) if are_virtual else (name, argument)
         turn = number + 1
 
 
@@ -41,7 +41,7 @@ class StreamReader(Reader):
     def __init__(
         self,
         start: StreamStart,
-        goals: list[Goal],
+        targets: list[SeekTarget],
         template: StreamCursor,
         per_batch: int,
         log: rng.RngLog,
@@ -49,40 +49,40 @@ class StreamReader(Reader):
     ) -> None:
         """`template` gives the first turn, and what this pass's cursors say of other hardware."""
         self._start = start
-        self._goals = goals
+        self._targets = targets
         self._template = template
         self._log = log
-        self.cursor = (tuple(goal.state for goal in goals), template.turn)
+        self.cursor = (tuple(target.state for target in targets), template.turn)
         self.on_catching_up: Callable[[bool], None] | None = None
         self.on_end: Callable[[Snapshots], None] | None = None
         self._batches_behind = 0
         replays = False
-        for goal in goals:
-            state = goal.state
-            size = goal.old_share.total if goal.old_share else per_batch
-            self._batches_behind = max(self._batches_behind, -((state.anchored - state.samples) // size))
-            replays |= state.samples >= size and state.anchor is None
+        for target in targets:
+            state = target.state
+            size = target.old_share.total if target.old_share else per_batch
+            self._batches_behind = max(self._batches_behind, -((state.snapshot_at - state.samples) // size))
+            replays |= state.samples >= size and state.snapshot is None
         self.facts = replace(facts, replays=replays)
 
     def read_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> None:
         """With a single worker, which shares the training process's generators."""
         self.items = self._from_here(worker, pin)
 
-    def read_through(self, run: Run, is_persistent: bool) -> None:
+    def read_through(self, run: RunTasks, is_persistent: bool) -> None:
         self.items = self._from_workers(run, is_persistent)
 
     def _from_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> Generator[Item, None, None]:
         stream = worker.stream
-        worker.open(self._goals[0])
+        worker.open(self._targets[0])
         for _ in repeated_reads(self._batches_behind, "batch", self.facts.replays):
             self._log.run(stream.state.samples, worker.catch_up)
         self.cursor = ((stream.state,), 0)
         while (read := self._log.run(stream.state.samples, worker.read)) is not None:
-            yield Item(pin(read.batch) if pin else read.batch, read.rows, read.keep, ((stream.state,), 0))
+            yield Item(pin(read.batch) if pin else read.batch, read.rows, read.valid_fraction, ((stream.state,), 0))
 
-    def _from_workers(self, run: Run, is_persistent: bool) -> Generator[Item, None, None]:
-        count = len(self._goals)
-        if not count:  # More ranks have come than there are lanes.
+    def _from_workers(self, run: RunTasks, is_persistent: bool) -> Generator[Item, None, None]:
+        count = len(self._targets)
+        if not count:  # More ranks have come than there are logical shards.
             return
         rounds = -(-self._batches_behind // _CATCH_UP_BATCHES)
         unit = f"{_CATCH_UP_BATCHES * count} batches"
@@ -97,12 +97,12 @@ class StreamReader(Reader):
             replies.close()
 
     def _turns(self) -> Iterator[int]:
-        return islice(cycle(range(len(self._goals))), self._template.turn, None)
+        return islice(cycle(range(len(self._targets))), self._template.turn, None)
 
-    def _calls(self, rounds: int, is_persistent: bool) -> Generator[Call, None, None]:
-        for number, goal in enumerate(self._goals):
-            yield number, "open_task", goal
-        for number in list(range(len(self._goals))) * rounds:
+    def _calls(self, rounds: int, is_persistent: bool) -> Generator[WorkerCall, None, None]:
+        for number, target in enumerate(self._targets):
+            yield number, "open_task", target
+        for number in list(range(len(self._targets))) * rounds:
             yield number, "catch_up_task", _CATCH_UP_BATCHES
         for number in self._turns():
             yield number, "read_task", is_persistent
@@ -112,10 +112,10 @@ class StreamReader(Reader):
         handed_out = tuple(states)  # `states` also knows of the reads that met a worker's end.
         carry_overs: list[Snapshot | None] = [None] * count
         running = set(range(count))
-        to_compare = 2 * count if count > 1 and self._template.lanes is None else 0
+        to_compare = 2 * count if count > 1 and self._template.shards is None else 0
         checksums: list[int] = []
         for number, (batch, note) in zip(self._turns(), replies, strict=False):
-            report: Report = note.content
+            report: WorkerReport = note.content
             states[number] = updated(states[number], report.news)
             carry_overs[number] = report.carry_over or carry_overs[number]
             if report.sizes is not None:
@@ -131,14 +131,14 @@ class StreamReader(Reader):
         if self.on_end is not None:
             self.on_end(tuple(carry_overs))
 
-    def complete(self, cursor: _Cursor) -> tuple[StreamStart, StreamCursor]:
+    def complete(self, cursor: _StreamMark) -> tuple[StreamStart, StreamCursor]:
         states, turn = cursor
         return self._start, replace(
             self._template,
             samples=sum(state.samples for state in states),
             workers=tuple(state._replace(head=_storable(state.head)) for state in states),
             turn=turn,
-            rng_log=self._log.since(states[0].anchored) if states else [],
+            rng_log=self._log.since(states[0].snapshot_at) if states else [],
         )
 
     def caught_up(self, precisely: bool) -> None:

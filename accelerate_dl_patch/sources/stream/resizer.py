@@ -7,7 +7,7 @@ let the ranks change. `limit_files` and `file_queues` also give work to ranks th
 import copy
 from typing import Any, NamedTuple
 
-from ...checkpoint.states import Lane
+from ...checkpoint.states import LogicalShard
 
 
 class FileLimit(NamedTuple):
@@ -43,8 +43,8 @@ class Resizer:
         """
         return ()
 
-    def copy_for(self, whole: Any, lane: Lane) -> Any:
-        """A copy that gives what rank `lane.rank` of `lane.world` was given, or all of it if `lane.split` is None.
+    def copy_for(self, whole: Any, shard: LogicalShard) -> Any:
+        """A copy that gives what rank `shard.rank` of `shard.world` was given, or all of it if `shard.split` is None.
 
         `whole` is this rank's dataset, or the one that it was cut from by file.
         """

@@ -1,6 +1,6 @@
 """Iterable datasets: each worker's state is kept every few batches, and a resume reads on from there.
 
-An epoch that began with other workers or ranks is finished by stand-ins for them: see `guests.py`.
+An epoch that began with other workers or ranks is finished by `virtual_workers.py`.
 """
 
 from collections.abc import Collection, Generator
@@ -28,17 +28,17 @@ from ...state.effects import SideEffects
 from ...state.generators import Generators
 from ...state.walk import parts_of
 from .. import epochs
-from ..contract import Opening, PassFacts, Reader, Relay, Sharding, Source, Traits
+from ..contract import OpenRequest, PassFacts, Reader, Relay, Sharding, Source, Traits
 from ..replay import LOGGED_READS
 from ..share import Share
 from ..workers import Workers, pinner
 from .copy import StreamCopy
-from .guests import Host
 from .kind import PipeSetup
-from .lanes import Recipe
-from .reader import Call, StreamReader, routed
+from .logical_shards import Recipe
+from .reader import StreamReader, WorkerCall, routed
 from .shape import StreamShape
-from .worker import Batching, Goal, StreamWorker
+from .virtual_workers import VirtualWorkers
+from .worker import Batching, SeekTarget, StreamWorker
 
 SNAPSHOT_EVERY = 16  # batches of all workers together, and so the most that a resume reads again
 
@@ -71,7 +71,7 @@ class StreamSource(Source):
     def set_epoch(self, epoch: int, reach: epochs.Reach) -> None:
         self._attributes.tell_epoch(epochs.set_epoch, self.loader, epoch, reach)
 
-    def is_steered_by_script(self, saved: InEpoch | None) -> bool:
+    def is_overridden_by_script(self, saved: InEpoch | None) -> bool:
         cursor = saved and saved.cursor
         start = cursor.workers[0].start if isinstance(cursor, StreamCursor) and cursor.workers else None
         attributes = thaw(start, WorkerSnapshot).attributes if start is not None and start.is_whole else None
@@ -96,41 +96,43 @@ class StreamSource(Source):
             self._attributes.begin_reading()
             self._attributes.read(iter, self._dataset)  # It may hold a collective.
 
-    def open(self, opening: Opening) -> Reader | None:
-        self._workers.begin_pass(opening.has_own_workers)
-        if not opening.reads:
+    def open(self, request: OpenRequest) -> Reader | None:
+        self._workers.begin_pass(request.has_own_workers)
+        if not request.reads:
             self._open_without_reading()
             return None
         self._inherited |= self._workers.are_busy  # New ones begin as those began their pass.
-        cursor: StreamCursor | None = opening.cursor
-        has_lost_the_order = cursor is not None and cursor.lanes is not None and not opening.seek
+        cursor: StreamCursor | None = request.cursor
+        has_lost_the_order = cursor is not None and cursor.shards is not None and not request.seek
         if has_lost_the_order:
-            opening = replace(opening, resume=None, start=None, cursor=None)
-        start, saved = self._start_anew(opening) if opening.resume is None else self._start_again(opening)
+            request = replace(request, resume=None, start=None, cursor=None)
+        start, saved = self._start_anew(request) if request.resume is None else self._start_again(request)
         if self._shape.stride is not None and not hasattr(self._dataset, "set_epoch"):
             with suppress(AttributeError):  # as IterableDatasetShard does, to give all ranks one order
-                self._dataset.generator.manual_seed(opening.epoch)
+                self._dataset.generator.manual_seed(request.epoch)
 
         batching = self._batching(len(saved.workers))
         setup = None if start.pipe_seed is None else PipeSetup(start.pipe_seed, process_rank(), process_count())
-        restore = opening.resume is not None or self._inherited
+        restore = request.resume is not None or self._inherited
         self._inherited = False
-        old_share = self._old_share(opening)
-        goals = [Goal(opening.epoch, setup, state, restore, old_share, opening.reach) for state in saved.workers]
-        log = rng.RngLog(LOGGED_READS + batching.anchor_every + opening.read_ahead, saved.rng_log)
+        old_share = self._old_share(request)
+        targets = [
+            SeekTarget(request.epoch, setup, state, restore, old_share, request.reach) for state in saved.workers
+        ]
+        log = rng.RngLog(LOGGED_READS + batching.snapshot_every + request.read_ahead, saved.rng_log)
         shape = self._shape
         order = self._kind.resizer.order(shape.whole) if shape.needs_one_order else None
         facts = PassFacts(
             seeking_note=shape.description.seeking_note, shared_order=order, has_lost_the_order=has_lost_the_order
         )
-        reader = StreamReader(start, goals, saved, batching.share.total, log, facts)
-        self._choose_who_reads(reader, opening, saved, batching, setup)
+        reader = StreamReader(start, targets, saved, batching.share.total, log, facts)
+        self._choose_who_reads(reader, request, saved, batching, setup)
         return reader
 
-    def _start_anew(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
+    def _start_anew(self, request: OpenRequest) -> tuple[StreamStart, StreamCursor]:
         seed = self._draw()
-        if seed is not None and opening.common_seed is not None:
-            seed = opening.common_seed(seed)
+        if seed is not None and request.common_seed is not None:
+            seed = request.common_seed(seed)
         self._seed_workers_alike()
         start = StreamStart(seed, self._workers.seeding, self._seeder.capture(), self._seeder.seeds)
         self._attributes.forget_the_script()
@@ -149,32 +151,32 @@ class StreamSource(Source):
         if relay is not None and (seeding := relay.share(0, self._workers.seeding)) != self._workers.seeding:
             self._workers.reset(seeding)
 
-    def _start_again(self, opening: Opening) -> tuple[StreamStart, StreamCursor]:
-        assert opening.resume is not None
-        start: StreamStart = opening.start
+    def _start_again(self, request: OpenRequest) -> tuple[StreamStart, StreamCursor]:
+        assert request.resume is not None
+        start: StreamStart = request.start
         self._workers.reset(start.seeding)
         self._seeder.restore(start.generator, leave=self._seeder.reseeded(start.seeds))
-        cursor = replace(opening.cursor, began_with_workers=self._other_workers(opening.resume))
-        if opening.seek:
+        cursor = replace(request.cursor, began_with_workers=self._other_workers(request.resume))
+        if request.seek:
             return start, cursor
         return start, replace(cursor, workers=tuple(WorkerState(start=each.start) for each in cursor.workers), turn=0)
 
     def _other_workers(self, resume: Resume) -> int | None:
         """How many workers this rank began the epoch with, if that is not how many it has."""
         cursor = cursor_of(resume.position)
-        if cursor is None or cursor.lanes is not None or resume.position.layout is None:
+        if cursor is None or cursor.shards is not None or resume.position.layout is None:
             return None
         workers = workers_at_start(resume.position.layout, cursor)
         return None if workers == self.loader.num_workers else workers
 
-    def _has_guests(self, resume: Resume) -> bool:
+    def _has_virtual_workers(self, resume: Resume) -> bool:
         """Whether the epoch began with other ranks or workers."""
         cursor = cursor_of(resume.position)
-        had_other_ranks = cursor is not None and cursor.lanes is not None
+        had_other_ranks = cursor is not None and cursor.shards is not None
         return had_other_ranks or self._other_workers(resume) is not None
 
-    def _old_share(self, opening: Opening) -> Share | None:
-        saved = opening.resume.position.layout if opening.resume else None
+    def _old_share(self, request: OpenRequest) -> Share | None:
+        saved = request.resume.position.layout if request.resume else None
         if saved is None or (saved.batch_size, saved.shares) == (self.loader.batch_size, self._shape.share().count):
             return None
         return Share(saved.batch_size or 1, count=saved.shares)
@@ -190,11 +192,16 @@ class StreamSource(Source):
         return Batching(self._effects, loader.batch_size is not None, share, every)
 
     def _choose_who_reads(
-        self, reader: StreamReader, opening: Opening, saved: StreamCursor, batching: Batching, setup: PipeSetup | None
+        self,
+        reader: StreamReader,
+        request: OpenRequest,
+        saved: StreamCursor,
+        batching: Batching,
+        setup: PipeSetup | None,
     ) -> None:
         loader = self.loader
         self._local = None
-        if saved.lanes is None and saved.began_with_workers is None:
+        if saved.shards is None and saved.began_with_workers is None:
             stream = StreamCopy(self._dataset, self._kind, self._attributes)
             worker = StreamWorker(stream, batching)
             if loader.num_workers:
@@ -202,12 +209,12 @@ class StreamSource(Source):
                 return reader.read_through(partial(self._run, worker), self._workers.are_persistent)
             self._local = stream
             worker.relay = self._relay()
-            reader.on_catching_up = partial(_catch_up, stream, opening.resume)
+            reader.on_catching_up = partial(_catch_up, stream, request.resume)
             return reader.read_here(worker, pinner(loader))
 
         seed = self._workers.base_seed
         init = loader.worker_init_fn
-        recipe = Recipe(self._dataset, self._shape.whole, self._kind, batching, init, seed, opening.epoch, setup)
+        recipe = Recipe(self._dataset, self._shape.whole, self._kind, batching, init, seed, request.epoch, setup)
         self._carry_overs = ()
         if saved.began_with_workers == 0:  # Its draws are mixed with the model's, so it has to stay in this process.
             self._workers.reset(None)
@@ -215,25 +222,31 @@ class StreamSource(Source):
             stream = StreamCopy(copy, self._kind, ChangedAttributes(copy))
             with_copy = StreamWorker(stream, batching)
             return reader.read_here(with_copy, pinner(loader))
-        place = (self._shape.as_prepared.rank, opening.resume and opening.resume.position.step)
-        host = Host(recipe, saved.began_with_workers or 0, saved.lanes, hash((seed, *place)) % 2**31)
-        return reader.read_through(partial(self._run_guests, host, self._workers.seeding), is_persistent=False)
+        place = (self._shape.as_prepared.rank, request.resume and request.resume.position.step)
+        virtual_workers = VirtualWorkers(
+            recipe, saved.began_with_workers or 0, saved.shards, hash((seed, *place)) % 2**31
+        )
+        return reader.read_through(
+            partial(self._run_virtual_workers, virtual_workers, self._workers.seeding), is_persistent=False
+        )
 
-    def _run(self, worker: StreamWorker, calls: Generator[Call, None, None]) -> Generator[Any, None, None]:
-        yield from _answers(self._workers.run(worker, routed(calls, self.loader.num_workers, as_guests=False)))
+    def _run(self, worker: StreamWorker, calls: Generator[WorkerCall, None, None]) -> Generator[Any, None, None]:
+        yield from _answers(self._workers.run(worker, routed(calls, self.loader.num_workers, are_virtual=False)))
 
-    def _run_guests(
-        self, host: Host, seeding: bytes | None, calls: Generator[Call, None, None]
+    def _run_virtual_workers(
+        self, virtual_workers: VirtualWorkers, seeding: bytes | None, calls: Generator[WorkerCall, None, None]
     ) -> Generator[Any, None, None]:
         self._workers.reset(None)  # The next epoch starts its own, as a fresh run does.
         if self.loader.num_workers:
-            hosts = Workers(self.loader)
-            hosts.reset(seeding)
-            yield from _answers(hosts.run(host, routed(calls, self.loader.num_workers, as_guests=True), bare=True))
+            processes = Workers(self.loader)
+            processes.reset(seeding)
+            yield from _answers(
+                processes.run(virtual_workers, routed(calls, self.loader.num_workers, are_virtual=True), bare=True)
+            )
             return
         pin = pinner(self.loader)
         for call in calls:
-            batch, note = host.task(*call)
+            batch, note = virtual_workers.task(*call)
             yield pin(batch) if pin and batch is not None else batch, note
 
     # From one epoch to the next
@@ -252,7 +265,7 @@ class StreamSource(Source):
         return StreamCarryOver(seeding, lasting, self._seeder.capture(), self._seeder.seeds, order)
 
     def check(self, resume: Resume) -> None:
-        if not self._has_guests(resume):
+        if not self._has_virtual_workers(resume):
             return
         try:
             self._kind.resizer.copy(self._shape.whole)
@@ -272,7 +285,9 @@ class StreamSource(Source):
             self._kind.resizer.restore_order(
                 self._dataset, self._shape.whole, self._shape.sharding.own_part, carry_over.order
             )
-        has_same_workers = len(carry_over.workers) == max(self.loader.num_workers, 1) and not self._has_guests(resume)
+        has_same_workers = len(carry_over.workers) == max(self.loader.num_workers, 1) and not self._has_virtual_workers(
+            resume
+        )
         fits = has_same_workers and resume.same_data
         self._workers.inherit(carry_over.seeding if fits or resume.exact else None)
         self._carry_overs = carry_over.workers if fits else ()

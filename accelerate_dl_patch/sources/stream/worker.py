@@ -12,8 +12,8 @@ from torch.utils.data import get_worker_info
 from ...checkpoint.states import WorkerState
 from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
+from ..common_rng import with_rng_of_rank_zero
 from ..contract import Relay
-from ..draws import with_draws_of_rank_zero
 from ..epochs import Reach
 from ..replay import SnapshotSchedule, ended_early
 from ..share import Share
@@ -30,28 +30,28 @@ class Batching(NamedTuple):
     effects: SideEffects  # with the collator
     is_batched: bool  # False with `batch_size=None`
     share: Share
-    anchor_every: int  # batches
+    snapshot_every: int  # batches
 
 
-class Goal(NamedTuple):
+class SeekTarget(NamedTuple):
     """Where a worker has to begin its pass."""
 
     epoch: int
     setup: PipeSetup | None
     state: WorkerState
     restore: bool  # whether the copy has yet to take on `state.start`
-    old_share: Share | None = None  # with which the samples after the anchor were read, if that was another
+    old_share: Share | None = None  # with which the samples after the snapshot were read, if that was another
     reach: Reach = Reach.AS_STOCK
 
 
 class Batch(NamedTuple):
     batch: Any
     rows: int | None
-    keep: float | None
+    valid_fraction: float | None
 
 
-class Report(NamedTuple):
-    sizes: tuple[int | None, float | None] | None  # the batch's `rows` and `keep`; None if there is no batch
+class WorkerReport(NamedTuple):
+    sizes: tuple[int | None, float | None] | None  # the batch's `rows` and `valid_fraction`; None if there is no batch
     news: WorkerState  # with None for each part that is as in the report before
     carry_over: Snapshot | None
 
@@ -66,36 +66,36 @@ class StreamWorker:
         stream.effects = batching.effects
 
     def _in_common_order(self, number: int, read: Callable[[], T]) -> T:
-        return read() if self.relay is None else with_draws_of_rank_zero(self.relay, number, read)
+        return read() if self.relay is None else with_rng_of_rank_zero(self.relay, number, read)
 
-    def open(self, goal: Goal) -> None:
-        """Begin a pass at the anchor before the goal. `catch_up` reads the rest of the way."""
+    def open(self, target: SeekTarget) -> None:
+        """Begin a pass at the snapshot before the target. `catch_up` reads the rest of the way."""
         effects = self._batching.effects
         effects.look_again()
         self.stream.own_rng = self._own_rng or get_worker_info() is not None
-        self.stream.reach = goal.reach
-        self._in_common_order(0, partial(self.stream.open, goal.epoch, goal.setup, goal.state, goal.restore))
+        self.stream.reach = target.reach
+        self._in_common_order(0, partial(self.stream.open, target.epoch, target.setup, target.state, target.restore))
         effects.begin_reading()
-        self._goal = goal
+        self._target = target
         self._batches = 0
-        self._schedule = SnapshotSchedule(self._batching.anchor_every, 0 if goal.state.anchored else None)
+        self._schedule = SnapshotSchedule(self._batching.snapshot_every, 0 if target.state.snapshot_at else None)
         self._reported = WorkerState()
 
     @property
     def is_behind(self) -> bool:
-        return self.stream.state.samples < self._goal.state.samples and not self.stream.ended
+        return self.stream.state.samples < self._target.state.samples and not self.stream.ended
 
     def catch_up(self) -> None:
         """Read one batch again. It is collated too, because collators draw random numbers."""
         stream = self.stream
-        wanted = self._goal.state.samples
-        share = self._goal.old_share or self._batching.share
+        wanted = self._target.state.samples
+        share = self._target.old_share or self._batching.share
         # Less than a batch is missing after a short one, which met the end.
         self._read(share, min(wanted - stream.state.samples, share.total))
         if stream.ended and stream.state.samples < wanted:
             raise ended_early(stream.state.samples, wanted, "samples")
-        if self._goal.old_share and not self.is_behind:
-            stream.set_anchor()  # An anchor must be followed by batches of one size only.
+        if self._target.old_share and not self.is_behind:
+            stream.take_snapshot()  # A snapshot must be followed by batches of one size only.
 
     def read(self) -> Batch | None:
         share = self._batching.share
@@ -113,24 +113,24 @@ class StreamWorker:
         if is_time_to_look(self._batches):
             self._batching.effects.look_again()
         if self._schedule.count_read() and is_whole:
-            stream.set_anchor()
+            stream.take_snapshot()
             self._schedule.note_snapshot()
         return batch
 
-    def _collate(self, samples: Any, keep: float | None) -> Batch:
+    def _collate(self, samples: Any, valid_fraction: float | None) -> Batch:
         collate = self._batching.effects.collate
         if self._batching.is_batched:
-            return Batch(collate(samples), len(samples), keep)
-        return Batch(collate(samples[0]), None, keep)
+            return Batch(collate(samples), len(samples), valid_fraction)
+        return Batch(collate(samples[0]), None, valid_fraction)
 
     def _padding(self, instead: list[Any]) -> list[Any]:
         head = self.stream.state.head
         return head.thaw() if head is not None and head.is_whole else instead
 
-    # The tasks of a worker. Each answers with a batch or None, and a `Report`.
+    # The tasks of a worker. Each answers with a batch or None, and a `WorkerReport`.
 
-    def open_task(self, goal: Goal) -> tuple[None, Note]:
-        self.open(goal)
+    def open_task(self, target: SeekTarget) -> tuple[None, Note]:
+        self.open(target)
         return None, self._report(None)
 
     def catch_up_task(self, batches: int) -> tuple[None, Note]:
@@ -151,15 +151,15 @@ class StreamWorker:
         new = self._reported = self.stream.state
         news = WorkerState(
             samples=new.samples,
-            anchored=new.anchored,
-            anchor=new.anchor.without(old.anchor) if new.anchor and new.anchor is not old.anchor else None,
+            snapshot_at=new.snapshot_at,
+            snapshot=new.snapshot.without(old.snapshot) if new.snapshot and new.snapshot is not old.snapshot else None,
             head=None if new.head is old.head else new.head,
             start=None if new.start is old.start else new.start,
         )
-        return Note(Report(None if read is None else (read.rows, read.keep), news, carry_over))
+        return Note(WorkerReport(None if read is None else (read.rows, read.valid_fraction), news, carry_over))
 
 
 def updated(state: WorkerState, news: WorkerState) -> WorkerState:
     """A worker's state after a report from it."""
-    anchor = news.anchor.rejoin(state.anchor) if news.anchor else state.anchor
-    return WorkerState(news.samples, news.anchored, anchor, news.head or state.head, news.start or state.start)
+    snapshot = news.snapshot.rejoin(state.snapshot) if news.snapshot else state.snapshot
+    return WorkerState(news.samples, news.snapshot_at, snapshot, news.head or state.head, news.start or state.start)

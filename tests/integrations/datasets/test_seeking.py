@@ -24,7 +24,7 @@ from tests.support.harness import Script, alone, check_every_cut, messages, plai
 pytestmark = [pytest.mark.matrix, pytest.mark.usefixtures("quick_and_offline")]
 
 
-def mended(stock, state=None):
+def patched(stock, state=None):
     stream = copy.deepcopy(stock)
     assert make_resumable(stream)
     if state is not None:
@@ -42,16 +42,16 @@ def state_after(stream, count):
 def check_resumes(stock, every=5):
     """From many rows, and from a later row of the resumed pass, the rest is stock's."""
     wanted = list(stock)
-    stream = mended(stock)
+    stream = patched(stock)
     seen = [(row, stream.state_dict()) for row in stream]
     assert [row for row, _ in seen] == wanted
     with messages() as heard:
         for done in range(1, len(wanted), every):
-            resumed = mended(stock, seen[done - 1][1])
+            resumed = patched(stock, seen[done - 1][1])
             rest = [(row, resumed.state_dict()) for row in resumed]
             assert [row for row, _ in rest] == wanted[done:], f"after {done} rows"
             more = len(rest) // 3
-            assert list(mended(stock, rest[more][1])) == wanted[done + more + 1 :], f"after {done} and {more} rows"
+            assert list(patched(stock, rest[more][1])) == wanted[done + more + 1 :], f"after {done} and {more} rows"
     assert heard == []
 
 
@@ -76,7 +76,7 @@ def test_batches_that_end_inside_a_table_survive_a_resume_after_every_row(tmp_pa
     stock = PIPELINES["batched map"](files.stream(files.write(tmp_path, "arrow", 30), tmp_path))
     state = None
     for wanted in stock:
-        stream = mended(stock, state)
+        stream = patched(stock, state)
         rows = iter(stream)
         assert next(rows) == wanted
         state = stream.state_dict()
@@ -116,7 +116,7 @@ def test_tables_are_cut_as_without_the_seek(tmp_path):
     stock = files.stream([path], tmp_path, chunksize=140_000).with_format("arrow")
     cuts = stock.map(lambda table: table, batched=True, batch_size=1).with_format(None)
     check_resumes(cuts, every=330)
-    source = mended(stock)._ex_iterable
+    source = patched(stock)._ex_iterable
     source._init_state_dict()
     seen = [([len(batch) for batch in table.to_batches()], source.state_dict()) for _, table in source.iter_arrow()]
     for done, (_, state) in enumerate(seen, 1):
@@ -168,10 +168,10 @@ def bytes_to_resume(folder, suffix, count, pipeline="plain"):
     (path,) = files.write(folder, suffix, count, group=10, width=4000)
     with files.serving(folder) as server:
         stock = PIPELINES[pipeline](files.stream([f"served://{server.address}/{path.name}"], folder, chunksize=40_000))
-        stream = mended(stock)
+        stream = patched(stock)
         rows = iter(stream)
         list(islice(rows, count * 9 // 10))
-        resumed = mended(stock, stream.state_dict())
+        resumed = patched(stock, stream.state_dict())
         rest = list(rows)
         server.sent = 0
         rows = iter(resumed)
@@ -203,9 +203,9 @@ def test_a_server_that_ignores_ranges_and_compresses_its_reply(suffix, tmp_path)
     def run():
         with files.serving(tmp_path, ignores_ranges=True) as server, messages() as heard:
             stock = files.stream([f"http://{server.address}/{path.name}"], tmp_path, chunksize=20_000)
-            state = state_after(mended(stock), 100)
+            state = state_after(patched(stock), 100)
             assert " at " in repr(state), "The state has no bookmark to seek to."
-            return list(mended(stock, state)) == list(stock)[100:], heard
+            return list(patched(stock, state)) == list(stock)[100:], heard
 
     (path,) = files.write(tmp_path, suffix, 400, width=400)
     assert alone(run) == (True, [])
@@ -239,10 +239,10 @@ CHANGES = [(suffix, change) for suffix in files.SEEKABLE for change in (longer, 
 def test_a_changed_file_is_read_as_stock_reads_it(suffix, change, tmp_path):
     (path,) = files.write(tmp_path, suffix, 60)
     stock = files.stream([path], tmp_path)
-    state = state_after(mended(stock), 40)
+    state = state_after(patched(stock), 40)
     change(path, suffix)
     with messages() as heard:
-        rest = list(mended(stock, state))
+        rest = list(patched(stock, state))
     stock.load_state_dict(state)
     assert rest == list(stock)
     assert len(heard) == 1
@@ -253,16 +253,16 @@ def test_a_changed_file_is_read_as_stock_reads_it(suffix, change, tmp_path):
 def test_states_pass_between_stock_and_mended_streams(suffix, tmp_path):
     stock = files.stream(files.write(tmp_path, suffix, 30, files=2), tmp_path)
     wanted = list(stock)
-    ours = mended(stock, state_after(stock, 10))
+    ours = patched(stock, state_after(stock, 10))
     state = state_after(ours, 10)
     stock.load_state_dict(state)
     state = state_after(stock, 35)  # It is in the second file, and still holds the bookmark of the first.
-    assert list(mended(stock, state)) == wanted[55:]
+    assert list(patched(stock, state)) == wanted[55:]
 
 
 def test_a_mended_stream_can_be_sent_to_a_spawned_worker(tmp_path):
     stock = files.stream(files.write(tmp_path, "jsonl", 30), tmp_path)
-    assert list(pickle.loads(pickle.dumps(mended(stock, state_after(mended(stock), 20))))) == list(stock)[20:]
+    assert list(pickle.loads(pickle.dumps(patched(stock, state_after(patched(stock), 20))))) == list(stock)[20:]
 
 
 def test_the_limits_are_named_without_reading(tmp_path):
@@ -270,7 +270,7 @@ def test_the_limits_are_named_without_reading(tmp_path):
         paths = files.write(tmp_path, suffix, 9)
         stream = files.stream(paths, tmp_path, **options).shuffle(seed=1)
         paths[0].unlink()
-        assert seek_limits(mended(stream)) == seek_limits(stream)
+        assert seek_limits(patched(stream)) == seek_limits(stream)
         return seek_limits(stream)
 
     assert [limits(suffix) for suffix in files.SEEKABLE] == [None] * 4
@@ -282,10 +282,10 @@ def test_the_limits_are_named_without_reading(tmp_path):
 
 def test_an_unknown_reader_starts_from_the_top(tmp_path, monkeypatch):
     stock = files.stream(files.write(tmp_path, "jsonl", 30), tmp_path)
-    state = state_after(mended(stock), 20)
+    state = state_after(patched(stock), 20)
     monkeypatch.setattr("accelerate_dl_patch.integrations.datasets.seeking.jsonl._KNOWN_VARIABLES", frozenset())
     assert "this version of datasets" in seek_limits(stock)
-    assert list(mended(stock, state)) == list(stock)[20:]
+    assert list(patched(stock, state)) == list(stock)[20:]
 
 
 @pytest.mark.parametrize(("suffix", "workers", "world"), [("jsonl", 2, 1), ("parquet", 0, 2)])

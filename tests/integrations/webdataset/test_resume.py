@@ -18,7 +18,7 @@ from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accelerate_dl_patch.checkpoint.remainder import unpack_pieces
+from accelerate_dl_patch.checkpoint.remainder import unpack_ranges
 from accelerate_dl_patch.checkpoint.stored import as_plain, as_record
 from accelerate_dl_patch.integrations.webdataset import worker
 from accelerate_dl_patch.integrations.webdataset.adapter import WebDatasetAdapter
@@ -392,4 +392,4 @@ def test_a_workers_death_in_the_middle_of_a_reply_is_raised(urls):
 def test_the_pieces_of_a_resized_epoch_load_from_format_3():
     stored = {"shard_seeds": [], "tar": as_plain(BEFORE_ALL_SHARDS), "shuffles": [], "rng_before_held": None}
     pieces = [(3, None), (1, bytes(32))]
-    assert list(unpack_pieces(as_record(stored | {"share": pieces}, SweepState).pieces)) == pieces
+    assert list(unpack_ranges(as_record(stored | {"share": pieces}, SweepState).ranges)) == pieces

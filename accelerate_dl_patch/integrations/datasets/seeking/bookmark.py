@@ -31,7 +31,7 @@ def peek(file: Any, offset: int, count: int) -> bytes:
 
 
 # `datasets` refuses a state with a key that it does not know. But it stores the name of each step's class and never
-# reads it. A bookmark is written behind that name, so the state still loads into a stream that was not mended.
+# reads it. A bookmark is written behind that name, so the state still loads into a stream that was not patched.
 _LABEL = "type"
 _SEPARATOR = " at "
 
@@ -51,7 +51,7 @@ def read(state: dict[str, Any]) -> Bookmark | None:
         return None
     shard, *fields = json.loads(text)
     bookmark = Bookmark(*fields)
-    # A stream that was not mended carries a bookmark along unchanged, into later shards.
+    # A stream that was not patched carries a bookmark along unchanged, into later shards.
     if shard != state["shard_idx"] or bookmark.rows > state["shard_example_idx"]:
         return None
     return bookmark

@@ -25,11 +25,11 @@ class Origin(NamedTuple):
 class Unconfirmed(NamedTuple):
     """What a pass had given to other ranks when the script left it, without having trained or gathered in it."""
 
-    moment: int
+    collective_count: int
     claims: list[tuple[int, int]]
 
 
-class Seat:
+class LoaderIdentity:
     """Made when a loader is prepared."""
 
     def __init__(self, kind: str = "") -> None:

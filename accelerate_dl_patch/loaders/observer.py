@@ -29,7 +29,7 @@ class Training(NamedTuple):
     is_innermost: bool  # False for a pass with a newer one beside it, such as an iterator left over from a peek
 
 
-class Ended(NamedTuple):
+class EndedPass(NamedTuple):
     """A pass. Its times are the turns of `progress.py`."""
 
     made_at: int = 0  # of its loader
@@ -44,7 +44,7 @@ class Activity:
     # Compiled code can set a flag and do no more:
     has_compiled_training: bool = False
     has_compiled_update: bool = False
-    last_pass: Ended = field(default_factory=Ended)  # the latest one to end
+    last_pass: EndedPass = field(default_factory=EndedPass)  # the latest one to end
 
 
 activity = Activity()
@@ -106,10 +106,10 @@ _MOST_SITES = 16  # of each kind
 
 @dataclass
 class _Script:
-    """What all loaders' habits share."""
+    """What all loaders' observers share."""
 
-    latest_trained: "Habits | None" = None
-    # The passes that it has opened since its latest optimizer step, each with the `id` of its loader's habits:
+    latest_trained: "LoopObserver | None" = None
+    # The passes that it has opened since its latest optimizer step, each with the `id` of its loader's observer:
     openers: dict[Opener, int] = field(default_factory=dict)
     has_updated: bool = False  # since the last of them
 
@@ -117,7 +117,7 @@ class _Script:
 _script = _Script()
 
 
-class Habits:
+class LoopObserver:
     """Made when the loader is prepared."""
 
     def __init__(self) -> None:
@@ -136,7 +136,11 @@ class Habits:
         self._knows_early_passes = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Habits, (), {"trains": self.trains, "window": self.window, "_loop": self._loop, "totals": self.totals}
+        return (
+            LoopObserver,
+            (),
+            {"trains": self.trains, "window": self.window, "_loop": self._loop, "totals": self.totals},
+        )
 
     def load(self, position: Position, totals: Totals) -> None:
         self.trains = position.trains
@@ -206,7 +210,7 @@ class Habits:
         is_same_site = sites.site_of(left.next, training) == sites.site_of(current.opener.next, now)
         return not is_same_site and training.lines != now.lines
 
-    def _take_over(self, before: "Habits") -> None:
+    def _take_over(self, before: "LoopObserver") -> None:
         """The script has prepared this loader where it prepared the one that it trained on until now."""
         self.window = before.window
         self._loop = before.as_loop()

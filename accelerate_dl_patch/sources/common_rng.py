@@ -19,7 +19,7 @@ T = TypeVar("T")
 _ONE_DRAW: tuple[Callable[[], object], ...] = (random.random, np.random.random, partial(rng.draw_seed, None))
 
 
-def with_draws_of_rank_zero(relay: Relay, number: int, work: Callable[[], T]) -> T:
+def with_rng_of_rank_zero(relay: Relay, number: int, work: Callable[[], T]) -> T:
     """`number` names the place in the pass: 0 for its opening, and else one more than what has been read."""
     own = rng.capture()
     theirs = relay.share(number, own)
