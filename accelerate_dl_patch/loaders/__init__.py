@@ -1,1 +1,12 @@
-"""The loaders that users iterate."""
+"""The loaders that users iterate.
+
+base.py, shard.py, dispatcher.py   the classes, and their loop
+core.py                            one loader's source and position, for the rest of the patch
+passes.py                          one `for` loop: getting to its first step
+progress.py                        the epoch, and which pass a checkpoint describes
+spread.py                          which feed a pass gets
+observer.py, sites.py              what the script is seen to do, and where
+resume.py, loaded.py, trial.py     where a pass starts after a load, and what becomes of it
+skip.py, joining.py                `skip_first_batches` and `join_uneven_inputs`
+new_options.py                     options that a newer Accelerate has
+"""

@@ -1,8 +1,12 @@
 """A checkpoint from each format version still resumes. The fixtures are never written again."""
 
+import dataclasses
+
 import pytest
 
+from accelerate_dl_patch.checkpoint import migrate, position, remainder, states
 from accelerate_dl_patch.checkpoint.stored import FORMAT
+from accelerate_dl_patch.integrations.webdataset import state as webdataset_state
 from tests.support.format_cases import CUT, SCRIPTS, as_json, rest_of, run_trainer, run_without_skipping
 from tests.support.harness import alone, on_ranks
 from tests.support.paths import FIXTURES
@@ -33,3 +37,12 @@ def test_trainer_resumes_to_what_the_saving_release_went_on_to(folder, tmp_path)
 @fixtures("no-skip")
 def test_the_training_loop_is_recognised_under_any_version_of_python(folder):
     assert alone(run_without_skipping, folder, True) == rest_of(folder) == [[4, 5], [6, 7], [8, 9], [10, 11]]
+
+
+def test_every_old_key_leads_to_a_field():
+    """A record or a field that is renamed again would otherwise take its default, in silence."""
+    modules = (position, states, remainder, webdataset_state)
+    records = {name: record for module in modules for name, record in vars(module).items()}
+    for name, keys in migrate._RENAMED.items():
+        assert set(keys.values()) <= {field.name for field in dataclasses.fields(records[name])}
+    assert migrate._CONVERTED.keys() <= records.keys()

@@ -5,9 +5,12 @@ import json
 import os
 import re
 import shutil
+import sys
 from itertools import islice
+from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import accelerate_dl_patch
@@ -143,3 +146,29 @@ def test_the_support_table_is_the_matrix():
         f"| `{name}` | {' | '.join(cell.get(column, 'none') for column in columns)} |" for name, cell in cells.items()
     ]
     assert re.findall(r"^\| `[\w-]+` \| 3\..*", (REFERENCE / "compatibility.md").read_text(), re.MULTILINE) == wanted
+
+
+def test_the_architecture_names_the_files_that_a_resume_runs_through(tmp_path):
+    def train(resumes):
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(DataLoader(torch.arange(40), 4, shuffle=True))
+        called = set()
+        sys.setprofile(lambda frame, event, _: event == "call" and called.add(Path(frame.f_code.co_filename)))
+        if resumes:
+            accelerator.load_state(tmp_path)
+        for step, _ in enumerate(loader, 1):
+            accelerator.backward(torch.ones((), requires_grad=True))
+            if step == 4 and not resumes:
+                accelerator.save_state(tmp_path)
+        sys.setprofile(None)
+        return {path.relative_to(PACKAGE).as_posix() for path in called if path.is_relative_to(PACKAGE)}
+
+    alone(train, False)
+    ran = alone(train, True) - {"patching/imports.py"}  # Python asks that one about every import.
+    rows = re.findall(r"^\| \d \|.*", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+    assert ran == set(re.findall(r"`([\w/]+\.py)`", "".join(rows)))
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert [name for name in named if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
