@@ -48,7 +48,7 @@ class Outcome(Enum):
 class Resume:
     outcome: Outcome
     position: Position
-    continues: bool  # whether a plain loop goes on there, as a stateful loader's does; if not, only a skip does
+    is_stateful: bool  # whether a plain loop goes on there, as a stateful loader's does; if not, only a skip does
     reason: str | None = None  # why the resume is not exact
     exact: bool = False  # whether this rank saved the position and reads as it did, so that random draws go on too
     borrowed: bool = False  # whether another rank saved it, in which case it is not `exact`
@@ -63,7 +63,7 @@ class Request:
 
     layout: Layout
     rank: int  # of its process
-    continues: bool
+    is_stateful: bool
     on_mismatch: OnMismatch
     incompatibility: str | None = None  # one that only the source, or another rank, could see
 
@@ -103,7 +103,7 @@ def decide(saved: Saved, request: Request) -> Resume:
     """Raises `CheckpointError` if the loader would continue at a position that does not fit."""
     layout = request.layout
     rank, position = _nearest(saved, request)
-    resume = Resume(Outcome.SEEK, position, request.continues, needs=frozenset({rank}))
+    resume = Resume(Outcome.SEEK, position, request.is_stateful, needs=frozenset({rank}))
     before = position.layout
     if before is None:  # Stock has stored the step and nothing else.
         return resume
@@ -140,10 +140,10 @@ def _nearest(saved: Saved, request: Request) -> tuple[int, Position]:
 def _mismatch(resume: Resume, request: Request, cause: str) -> Resume:
     position = resume.position
     top = Position(position.epoch, layout=position.layout, trains=position.trains)
-    if not request.continues or position.trains is False:
-        return Resume(Outcome.SET_ASIDE, top, continues=False, reason=cause)
+    if not request.is_stateful or position.trains is False:
+        return Resume(Outcome.SET_ASIDE, top, is_stateful=False, reason=cause)
     if request.on_mismatch == "restart":
-        return Resume(Outcome.RESTART, top, continues=True, reason=cause)
+        return Resume(Outcome.RESTART, top, is_stateful=True, reason=cause)
     raise CheckpointError(f"The checkpoint does not fit this loader: {cause}. {REMEDY}")
 
 

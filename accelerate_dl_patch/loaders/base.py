@@ -33,7 +33,7 @@ from .observer import note_compiled_training
 from .passes import Pass, Plan
 from .sites import Opener
 from .spread import Spread
-from .trial import with_stand_ins
+from .stand_ins import with_stand_ins
 
 _FORWARDED = frozenset({"collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
 
@@ -192,7 +192,7 @@ class Loader(Facade):
             lookahead = previous.feed.lookahead
         feed = core.spread.feed(source, lookahead, plan, self._drop_last)
         # Every rank has to take part, whether it resumes or not. One that does keeps the draws that it has loaded.
-        with rng.Replay(rng.capture()).active() if plan.resume else nullcontext():
+        with rng.Timeline(rng.capture()).active() if plan.resume else nullcontext():
             self._synchronize()
         reach = Reach.ALL_BEHIND if core.has_been_told_an_epoch else Reach.AS_STOCK
         source.set_epoch(core.progress.iteration, reach)
@@ -278,7 +278,7 @@ class Loader(Facade):
             CheckpointError: It is damaged, or lies inside an epoch of other data.
         """
         begin_resume()
-        self.patch_core.load_state_dict(state_dict, continues=True)
+        self.patch_core.load_state_dict(state_dict, is_stateful=True)
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)

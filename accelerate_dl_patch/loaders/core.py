@@ -20,13 +20,13 @@ from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources.adapted.source import AdaptedSource
 from ..sources.contract import Source
+from .detours import detour
 from .loaded import Loaded
 from .observer import note_compiled_training, watch_optimizers
 from .passes import Pass
 from .progress import Progress
 from .resume import Resumer
 from .spread import Spread
-from .trial import detour
 
 
 class LoaderCore:
@@ -86,9 +86,9 @@ class LoaderCore:
 
     # Loading
 
-    def decide(self, saved: Saved, rank: int, continues: bool, incompatibility: str | None = None) -> Resume:
+    def decide(self, saved: Saved, rank: int, is_stateful: bool, incompatibility: str | None = None) -> Resume:
         """Changes nothing."""
-        request = Request(self.layout, rank, continues, settings.on_mismatch, incompatibility)
+        request = Request(self.layout, rank, is_stateful, settings.on_mismatch, incompatibility)
         resume = decide(saved, request)
         try:
             if resume.outcome is Outcome.SEEK:
@@ -106,7 +106,7 @@ class LoaderCore:
         found = f"a dict with the keys {list(state)}" if hasattr(state, "keys") else type(state).__name__
         raise CheckpointError(f"load_state_dict takes what a prepared loader's state_dict() returned, not {found}.")
 
-    def load_state_dict(self, state: Any, continues: bool) -> None:
+    def load_state_dict(self, state: Any, is_stateful: bool) -> None:
         """A single rank's state, which says nothing of the process that saved it, or one from `stored.of_ranks`."""
         if isinstance(self.source, AdaptedSource) and not stored.is_position(state):
             self.source.load_own_state(state)
@@ -114,7 +114,7 @@ class LoaderCore:
         detour.keep()
         states, rank = stored.ranks_in(state)
         saved = {saver: self.position_in(each) for saver, each in states.items()}
-        self.resume(self.decide(saved, rank, continues))
+        self.resume(self.decide(saved, rank, is_stateful))
 
     def resume(self, resume: Resume, registered: Collection[Any] = ()) -> None:
         """Carry out what `decide` has returned."""

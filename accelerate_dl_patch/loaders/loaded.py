@@ -1,79 +1,23 @@
-"""A position that has been loaded, and the plan of each kind of pass from it. `resume.py` has the table.
+"""A position that has been loaded, and the plan of each kind of pass from it. `resume.py` has the tables."""
 
-Scripts work out their place from a step number, and many get it wrong, as by forgetting that an epoch's last optimizer
-step has fewer batches. So a count *means the position* if such a sum gives it from the checkpoint's own totals. Any
-other count is the script's deliberate choice.
-"""
-
-import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate.state import GradientState
 
 from ..checkpoint.decide import Outcome, Resume
 from ..checkpoint.layout import Layout
-from ..checkpoint.position import Position, Totals
+from ..checkpoint.position import Totals
 from ..ranks.peers import ENTER_THE_LOOP
 from ..ranks.rendezvous import Call, script_rendezvous
 from ..settings import settings
 from ..sources.contract import Source
 from . import sites
+from .counts import SkipClaim, claims_for, converted, estimated_totals
 from .observer import MOST_WINDOW
 from .passes import Pass, Plan, StandIns
 from .sites import Opener
-
-
-class SkipClaim(NamedTuple):
-    """Where a script believes that it is."""
-
-    epoch: int
-    skipped: int  # batches of that epoch
-
-
-def converted(count: int, scale: float) -> set[int]:
-    """After a resize, a script may keep its count, or convert it to steps that are 1 / `scale` times as large."""
-    rounded = {math.floor(count * scale + 1e-9), math.ceil(count * scale - 1e-9)}
-    return {count} | (rounded - {0})  # A skip of no steps means the top of the epoch.
-
-
-def estimated_totals(position: Position, accumulation: int) -> Totals:
-    """For a position that has none: those of a run with whole epochs."""
-    layout = position.layout
-    length = 0
-    if layout is not None and isinstance(layout.length, int) and layout.samples_per_step:
-        length = math.ceil(layout.length / layout.samples_per_step)
-    epoch_updates = math.ceil(position.step / accumulation)
-    updates = position.epoch * math.ceil(length / accumulation) + epoch_updates
-    return Totals(position.epoch * length + position.step, updates, epoch_updates, accumulation, length)
-
-
-def claims_for(position: Position, totals: Totals, accumulation: int, scale: float) -> set[SkipClaim]:
-    """`accumulation` is this run's."""
-    claims = {SkipClaim(position.epoch, count) for count in converted(position.step, scale)}
-    # Then a count below the saved step may well be right, and must not be taken for a miscount.
-    is_ahead_of_training = position.loop.lead > 0 or (position.finished and position.untrained > 0)
-    if not totals.batches or is_ahead_of_training:
-        return claims
-    factors = {1, accumulation, totals.accumulation or 1} if totals.updates else set()
-    lengths = converted(position.step if position.finished else totals.length, scale) - {0}
-    of_this_epoch = {totals.epoch_updates * factor for factor in factors}
-    of_all_epochs = {totals.batches, *(totals.updates * factor for factor in factors)}
-    for number in of_this_epoch - {0} if position.step else ():
-        claims |= {SkipClaim(position.epoch, count) for count in converted(number, scale)}
-    for number in of_all_epochs:
-        for count in converted(number, scale):
-            if count not in lengths:  # That asks for the rest of an epoch that is over.
-                claims.add(SkipClaim(position.next_epoch, count))
-            claims |= {SkipClaim(*divmod(count, each)) for each in _rounded(lengths, factors)}
-    return claims
-
-
-def _rounded(lengths: set[int], factors: set[int]) -> set[int]:
-    """What a script may take for the batches of an epoch: also its optimizer steps times the accumulation."""
-    steps = {(length / factor, factor) for length in lengths for factor in {1, *factors}}
-    return {whole(count) * factor for count, factor in steps for whole in (math.floor, math.ceil)} - {0}
 
 
 class Loaded:
@@ -96,12 +40,12 @@ class Loaded:
         self.step = position.step  # as the script counts it
         self._untrained = position.untrained if position.is_mid_epoch and self._scale == 1 else 0
         self._is_overridden = False
-        self.is_stateful = resume.continues
+        self.is_stateful = resume.is_stateful
         # Whatever the script calls its next pass, such a source goes on at the position.
         self.ignores_epochs = (
             source.traits.continues_after_break and position.in_epoch is not None and not position.finished
         )
-        is_left_behind = position.is_left_behind and not resume.continues
+        is_left_behind = position.is_left_behind and not resume.is_stateful
         self.is_for_skips_only = position.capped or is_left_behind  # If so, a plain loop begins the next epoch.
         self.skips_by_hand: bool | None = None  # of the next pass, if a caller knows that it is the training loop
         self.window = position.window
@@ -206,14 +150,14 @@ class Loaded:
         was_over = position.finished and not position.was_inside_loop
         if self.is_for_skips_only or was_over:
             return self._new_pass(None)
-        if self.skips_by_hand is not None and self._needs_the_top():
+        if self.skips_by_hand is not None and self._any_rank_needs_the_top():
             return Plan(self.step, self.resume)  # The top of its sampler or stream is the position now.
         if self.is_stateful:
             stand_ins = self._stand_ins(self.step, fills_window=bool(self.skips_by_hand))
             return replace(self._at(self.step), stand_ins=stand_ins if is_loop else None)
         target = self.step - self._untrained
         stand_ins = self._stand_ins(target, fills_window=True)
-        if not is_loop or stand_ins is None or self._needs_the_top():
+        if not is_loop or stand_ins is None or self._any_rank_needs_the_top():
             return self._at(0)
         return replace(self._at(target), stand_ins=stand_ins._replace(end=position.loop.cap))
 
@@ -224,8 +168,11 @@ class Loaded:
     def is_overridden_by_script(self) -> bool:
         return self.position.is_mid_epoch and self.source.is_overridden_by_script(self.position.in_epoch)
 
-    def _needs_the_top(self) -> bool:
-        """Whether the script has told the sampler or the stream where to start, or keeps the pass to repeat it."""
+    def _any_rank_needs_the_top(self) -> bool:
+        """Whether the script has told the sampler or the stream where to start, or keeps the pass to repeat it.
+
+        On several ranks this is a meeting.
+        """
         own = self.is_overridden_by_script() or sites.is_cached_by_cycle()
         rendezvous = script_rendezvous()
         if rendezvous is None:
@@ -283,7 +230,7 @@ class Loaded:
         is_wrong = is_meant or falls_short or not is_same_epoch
         if not (is_wrong and self.is_training_loop(Opener(current.opener.iter, sites.here()))):
             return None
-        return None if self._needs_the_top() else self._at(target)
+        return None if self._any_rank_needs_the_top() else self._at(target)
 
     def _plan_after_continue(self, current: Pass, skipped: int, target: int, is_meant: bool) -> Plan | None:
         """The training loop has skipped more batches than the position has. `is_meant` if that is a known miscount."""

@@ -1,7 +1,7 @@
 """One pass over a loader, which is one `for` loop of the script: getting to its first step, and counting from there.
 
 A resumed pass repeats some of the saved run's reading, at least the batch that was read ahead. It does that inside an
-`rng.Replay`, so that the model's random draws go on as if nothing had happened.
+`rng.Timeline`, so that the model's random draws go on as if nothing had happened.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .sites import Opener
 
 
 class StandIns(NamedTuple):
-    """For `with_stand_ins` in `trial.py`."""
+    """For `stand_ins.py`."""
 
     number: int  # of batches that the script may skip by itself
     window: int  # batches that it takes before it trains on them
@@ -84,7 +84,7 @@ class Pass:
         self._reach = reach
         self._has_own_workers = self._saved.has_own_workers if self._saved else plan.has_own_workers
         self._rng = self._saved.rng if self._saved else rng.capture()
-        self._replay = rng.Replay(self._rng) if self._saved or plan.replay else None
+        self._replay = rng.Timeline(self._rng) if self._saved or plan.replay else None
         # Up to this step the earlier run has done the reading, and has paid for it in random draws.
         repeats_saved_steps = self._saved is not None and not plan.seek
         self.replay_until = position.step if position and repeats_saved_steps else 0

@@ -1,10 +1,19 @@
 """Where a pass starts after a load.
 
-A load *arms* the loader with its position, and it stays armed until the script trains.
+A loader is *idle* until a load *arms* it with its position (`Resumer.loaded`). It stays armed until the script trains,
+and any pass until then is *on trial*.
+
+| State    | Event                             | Method         | What follows                                        |
+|----------|-----------------------------------|----------------|-----------------------------------------------------|
+| any      | A load that fits                  | `arm`          | Armed                                               |
+| armed    | A pass begins                     | `plan`         | On trial, at the place that the next table gives    |
+| on trial | The script asks for more batches  | `plan_anew`    | The pass moves, if the script has skipped wrongly   |
+| on trial | The pass ends                     | `close`        | Armed. The pass is undone (`detours.py`).           |
+| on trial | The script trains                 | `_on_training` | Idle. `resume_check.py` warns of a wrong place.     |
 
 | The pass                              | Where it starts                                            |
 |---------------------------------------|------------------------------------------------------------|
-| A skip whose count means the position | At the position (`loaded.py`)                              |
+| A skip whose count means the position | At the position (`counts.py`)                              |
 | Any other skip                        | Where it says                                              |
 | The training loop (`sites.py`)        | At the position, with stand-ins in case the script skips   |
 | Any pass over a stateful loader       | At the position                                            |
@@ -13,7 +22,7 @@ A load *arms* the loader with its position, and it stays armed until the script 
 
 A source that `continues_after_break` has no top of an epoch: a new pass over it picks up the data at the position.
 
-Each pass is on trial. If it ends without training it counts for nothing, and is undone (`trial.py`).
+If the saved run was not seen to train at all, a pass that goes beyond one batch stands for the training.
 """
 
 from dataclasses import replace
@@ -24,12 +33,13 @@ from weakref import WeakSet
 from ..checkpoint.decide import Outcome
 from ..messages import inform, script_line, warn_inexact, warn_once
 from . import sites
+from .detours import Rewind, detour
 from .loaded import Loaded
 from .observer import Training, activity
 from .passes import Pass, Plan
 from .progress import Progress
+from .resume_check import ResumeCheck
 from .sites import Opener
-from .trial import ResumeCheck, Rewind, detour
 
 _resumers: "WeakSet[Resumer]" = WeakSet()  # that have had a load
 
@@ -278,7 +288,7 @@ class Resumer:
         if reason is not None:
             warn_inexact(
                 f"The checkpoint's position does not fit this loader ({reason}), so the epoch gets another order, as "
-                "on stock. Its samples may be lost or repeated."
+                "on stock. Its samples may be lost or repeated, and loader.iteration is not restored."
             )
 
 

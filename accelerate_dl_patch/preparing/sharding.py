@@ -13,7 +13,7 @@ from ..loaders.base import Loader
 from ..loaders.shard import StatefulDataLoaderShard
 from ..sources import epochs
 from ..sources.contract import Sharding
-from ..sources.stream.kind import OwnSplit, kind_of, own_split
+from ..sources.stream.kind import OwnSplit, kind_of, split_shown_by
 
 L = TypeVar("L")
 _DECLARED = "_accelerate_dl_patch_already_sharded"
@@ -55,7 +55,7 @@ def sharded_by(loader: DataLoader) -> OwnSplit | None:
     for sampler in epochs.samplers_of(loader):
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             return OwnSplit(type(sampler).__name__, sampler.num_replicas)
-    if isinstance(loader.dataset, IterableDataset) and (split := own_split(loader.dataset)):
+    if isinstance(loader.dataset, IterableDataset) and (split := split_shown_by(loader.dataset)):
         return split
     return OwnSplit("already_sharded", None) if is_declared_sharded(loader) else None
 

@@ -70,7 +70,7 @@ def _our_loaders(accelerator: Accelerator) -> list[Loader]:
 
 
 def _target(loader: Loader) -> LoadTarget:
-    return LoadTarget(loader.patch_core, continues=loader.use_stateful_dataloader)
+    return LoadTarget(loader.patch_core, is_stateful=loader.use_stateful_dataloader)
 
 
 @contextmanager

@@ -4,27 +4,27 @@ A load has two halves. `Loading` is made before stock loads anything: it reads, 
 ranks of its group if it has to. `carry_out` comes after stock's load, and cannot fail on account of the checkpoint.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint import stock
-from ..checkpoint.decide import Outcome, Resume, has_same_data, reads_alike
+from ..checkpoint.decide import Outcome, Resume, reads_alike
 from ..checkpoint.files import Key, digest
-from ..checkpoint.layout import DISPATCHED, Layout
+from ..checkpoint.layout import DISPATCHED
 from ..checkpoint.position import Position
 from ..errors import CheckpointError
 from ..loaders.core import LoaderCore
-from ..loaders.trial import detour
+from ..loaders.detours import detour
 from ..messages import begin_resume, warn_inexact
 from ..ranks import loads
 from ..ranks.group import Group
 from ..state import rng
 from ..state.generators import Generators, GeneratorStates
 from ..state.walk import parts_of
+from .matching import match, match_late
 from .positions import SavedPositions
 
 _TORCH = 2  # its place in an `RngState`
@@ -34,7 +34,7 @@ class LoadTarget(NamedTuple):
     """A loader that is to be given its position."""
 
     core: LoaderCore
-    continues: bool  # as in `Resume`
+    is_stateful: bool  # as in `Resume`
 
 
 class Loading:
@@ -84,9 +84,9 @@ class Loading:
 
     def _from_stock(self) -> list[Resume | None]:
         resumes: list[Resume | None] = []
-        for place, (core, continues) in enumerate(self._targets):
+        for place, (core, is_stateful) in enumerate(self._targets):
             state = stock.read(self._saved.folder, place)
-            resumes.append(core.decide({0: core.position_in(state)}, 0, continues) if state else None)
+            resumes.append(core.decide({0: core.position_in(state)}, 0, is_stateful) if state else None)
         return resumes
 
     def _decide(self, pairs: list[tuple[LoadTarget, int | None]]) -> list[Resume | None]:
@@ -96,7 +96,7 @@ class Loading:
         def decide(target: LoadTarget, number: int | None, cause: str | None = None) -> Resume | None:
             if number is None:
                 return None
-            return target.core.decide(saved.of(number), saved.rank, target.continues, cause)
+            return target.core.decide(saved.of(number), saved.rank, target.is_stateful, cause)
 
         # Summaries are enough to learn which other ranks' positions are needed whole.
         needed: set[Key] = set()
@@ -181,7 +181,7 @@ class Loading:
         if is_for_next_epoch:  # The saved run would have made this loader anew too.
             resume = replace(resume, position=replace(resume.position, carry_over=None))
         if position.is_left_behind:  # A stateful loader of stock's would begin at its top too.
-            resume = replace(resume, continues=False)
+            resume = replace(resume, is_stateful=False)
         target.core.resume(resume, registered)
         return not is_for_next_epoch
 
@@ -204,52 +204,3 @@ def _as_own(resume: Resume, target: LoadTarget) -> Resume:
         return resume
     in_epoch = position.in_epoch and replace(position.in_epoch, next_batch=None)
     return replace(resume, position=replace(position, in_epoch=in_epoch), exact=True)
-
-
-# Which saved position belongs to which loader. A resumed script may prepare its loaders in another order, later, or not
-# at all. So they are paired by what their layouts have in common, and by their order only where that does not tell.
-
-
-def _resemblance(layout: Layout, position: Position) -> tuple[bool, ...]:
-    """A greater result is likelier. It begins with whether the data is the same."""
-    saved = position.layout
-    if saved is None:
-        return (True,)
-    return has_same_data(saved, layout), layout.label == saved.label, layout.batch_size == saved.batch_size
-
-
-def match(layouts: Sequence[Layout], saved: Mapping[int, Position]) -> dict[int, int]:
-    """For each loader that has a position, the number under which that was saved."""
-
-    def likelihood(pair: tuple[int, int]) -> tuple[tuple[bool, ...], bool]:
-        loader, number = pair
-        return _resemblance(layouts[loader], saved[number]), loader == number
-
-    pairs: dict[int, int] = {}
-    # The sort is stable, so equally likely pairs stay in the order of `prepare`.
-    for loader, number in sorted(product(range(len(layouts)), sorted(saved)), key=likelihood, reverse=True):
-        is_free = loader not in pairs and number not in pairs.values()
-        if is_free and _resemblance(layouts[loader], saved[number])[0]:
-            pairs[loader] = number
-    # The rest have other data now. They are the same loaders only if none is missing.
-    loaders_left = [loader for loader in range(len(layouts)) if loader not in pairs]
-    numbers_left = [number for number in saved if number not in pairs.values()]
-    if len(loaders_left) == len(numbers_left):
-        pairs.update(zip(loaders_left, numbers_left, strict=True))
-    return pairs
-
-
-def match_late(layout: Layout, waiting: Mapping[int, Position]) -> list[int]:
-    """For a loader that is prepared after the load: the numbers that it stands for. The last has its position."""
-    resemblances = {number: _resemblance(layout, position) for number, position in waiting.items()}
-    best = max(resemblances.values())
-    alike = sorted(number for number, resemblance in resemblances.items() if resemblance == best and best[0])
-    # A script that prepares a new loader for each epoch, and keeps the old ones, goes on with the last.
-    rebuilt = [number for number in alike if waiting[number].loop.is_rebuilt]
-    if rebuilt and rebuilt[0] == alike[0]:
-        return rebuilt
-    is_recorded = all(waiting[number].loop.totals is not None for number in alike)
-    interrupted = [number for number in alike if waiting[number].is_mid_epoch and waiting[number].trains is not False]
-    if interrupted and not is_recorded:
-        return [number for number in alike if number <= interrupted[-1]]
-    return alike[:1]

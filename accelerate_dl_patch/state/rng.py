@@ -2,7 +2,7 @@
 
 Without workers, a dataset's transforms draw from the same generators as the model's dropout. A resume has to read a
 few batches again, and those reads must get their old draws without costing the model any. So `RngLog` notes the
-generators' state before each read that draws, and `Replay` does the repeated reads apart from the model's draws.
+generators' state before each read that draws, and `Timeline` does the repeated reads apart from the model's draws.
 """
 
 import ctypes
@@ -248,7 +248,7 @@ def differences(state: RngState, other: RngState) -> RngState:
 
 def seeded(seed: int) -> RngState:
     """The state that seeding the CPU's generators would give."""
-    with Replay(capture()).active():
+    with Timeline(capture()).active():
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
@@ -258,7 +258,7 @@ def seeded(seed: int) -> RngState:
 # Repeating a read
 
 
-class Replay:
+class Timeline:
     """A second timeline for work that an earlier run already did, so that redoing it costs the model no draw."""
 
     depth = 0
@@ -269,11 +269,11 @@ class Replay:
     @contextmanager
     def active(self) -> Iterator[None]:
         present = restore(self._state)
-        Replay.depth += 1
+        Timeline.depth += 1
         try:
             yield
         finally:
-            Replay.depth -= 1
+            Timeline.depth -= 1
             self._state = restore(present)
 
 
@@ -284,7 +284,7 @@ def _call(read: Callable[..., T], *args: Any) -> T:
 class RngLog:
     """What the generators held before each recent read that drew from them.
 
-    `earlier` is what the saved run had logged. Inside a `Replay`, a read with the same number gets those draws again.
+    `earlier` is what the saved run had logged. Inside a `Timeline`, a read with the same number gets those draws again.
     Each read is made `through` a function, for whoever else has to know when one is under way.
     """
 
@@ -294,7 +294,7 @@ class RngLog:
         self.earlier = dict(earlier)
 
     def run(self, number: int, read: Callable[..., T], *args: Any) -> T:
-        if Replay.depth and number in self.earlier:
+        if Timeline.depth and number in self.earlier:
             restore(self.earlier[number])
         before = capture()
         result: T = self._through(read, *args)

@@ -15,7 +15,7 @@ from ..checkpoint.position import Position
 from ..checkpoint.stock import numpy_arrays_allowed
 from ..errors import CheckpointError, PatchError
 from ..loaders.base import Loader
-from ..loaders.trial import detour
+from ..loaders.detours import detour
 from ..messages import warn_inexact, warn_once
 from ..patches import Function
 from ..ranks.group import Group
@@ -188,7 +188,7 @@ class Resuming:
         for name, loader in lasting_eval_loaders(self._trainer).items():
             if self.run is not None and (state := self.run.evaluation.pop(name, None)):
                 with suppress(CheckpointError):  # Evaluation data may change between runs.
-                    loader.patch_core.load_state_dict(state, continues=False)
+                    loader.patch_core.load_state_dict(state, is_stateful=False)
         return result
 
 

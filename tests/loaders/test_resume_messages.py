@@ -60,7 +60,8 @@ def test_a_skip_to_another_step_goes_there_and_is_told_both_steps_and_the_line(r
     seen, (warning,) = alone(warnings_in, lambda: train(tmp_path, resume, **options))
     assert seen != wanted
     assert f"after step 4 of epoch 0, but the script went on training at step {step}," in warning
-    assert "test_told.py:" in warning
+    assert f"{__file__}:" in warning
+    assert "not recognised" not in warning
     assert "skip_first_batches(loader, 4)" in warning
 
 

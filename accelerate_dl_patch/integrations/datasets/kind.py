@@ -31,8 +31,8 @@ class DatasetsResizer(Resizer):
         # A stream's copy shares its functions and its data, which may be large or may not be copyable.
         return copy.deepcopy(dataset, {id(stream): _clone(stream) for stream in streams_in(dataset)})
 
-    def copy_for(self, whole: Any, shard: LogicalShard) -> Any:
-        dataset = self.copy(whole)
+    def copy_for(self, dataset: Any, shard: LogicalShard) -> Any:
+        dataset = self.copy(dataset)
         if shard.order is not None:
             seeds.with_seeds(dataset, shard.order)
         for stream in streams_in(dataset):

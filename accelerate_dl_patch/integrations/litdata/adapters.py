@@ -52,7 +52,7 @@ class _LitDataBase(LoaderAdapter):
         self._phase = _LoadPhase.RESUMED if resumes else _LoadPhase.READING
         if holds_used_state and self.loader.persistent_workers:
             # A run that never stopped would have kept its workers, and drawn no seed.
-            with rng.Replay(rng.capture()).active():
+            with rng.Timeline(rng.capture()).active():
                 batches = started(batches)
         # This calls `_end` after the last batch, and unlike a generator it costs no Python per batch.
         calls_end: Iterator[Any] = iter(self._end, None)

@@ -163,7 +163,7 @@ class Sweep:
             return samples
         if self._saved is not None:
             assert self._saved.rng_before_held is not None
-            with rng.Replay(self._saved.rng_before_held).active():
+            with rng.Timeline(self._saved.rng_before_held).active():
                 held = list(islice(samples, 1))
             samples = chain(held, samples)
         batches = self._plan.batcher(self._noting_held_samples(samples))

@@ -73,7 +73,7 @@ class WorkerDataset(IterableDataset[list[ReportedBatch]]):
         for number, state in enumerate(loaded.workers):
             if number * processes // len(loaded.workers) == process:
                 assert state.carry_over.rng is not None
-                virtual_workers.append((self._messages(loaded, number), rng.Replay(state.carry_over.rng)))
+                virtual_workers.append((self._messages(loaded, number), rng.Timeline(state.carry_over.rng)))
 
         while True:
             turn: list[ReportedBatch] = []

@@ -154,7 +154,7 @@ class History:
                 )
             passes = passes[self._begun :]
         # The saved run had done all this, so it must cost no draw.
-        with rng.Replay(start.launch or rng.capture()).active():
+        with rng.Timeline(start.launch or rng.capture()).active():
             if state is not None:
                 self.read(self._adapter.restore, state.thaw())
             for earlier, reads in passes:

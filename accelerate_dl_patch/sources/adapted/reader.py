@@ -68,7 +68,7 @@ class AdaptedReader(ContinuingReader):
         if self._launch is None:
             batches = only_next(self._adapter.iterate())
         else:
-            with rng.Replay(self._launch).active():
+            with rng.Timeline(self._launch).active():
                 batches = started(only_next(self._adapter.iterate()))
         for count in repeated_reads(target.batches - target.snapshot_at, "batch", self.facts.replays):
             if self._log.run(target.snapshot_at + count, next, batches, _END) is _END:

@@ -100,7 +100,7 @@ class CommonOrder:
         entries: list[Any] = []
         place = 0
         present = self._samplers.capture()
-        with rng.Replay(self._state_at_top).active():
+        with rng.Timeline(self._state_at_top).active():
             old.entries = iter(())  # A generator's `finally` has to run before the sampler is wound back.
             rewound = self._samplers.rewind(self._top)
             order = self._begin()

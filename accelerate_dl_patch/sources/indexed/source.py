@@ -298,7 +298,7 @@ def _is_at(dealer: Dealer, cursor: IndexedCursor) -> bool:
 
 def _starts_over(resume: Resume) -> bool:
     """The sampler has given another order than in the saved run. Raises, or warns and says what to do."""
-    if resume.resized_from is None or not resume.continues:
+    if resume.resized_from is None or not resume.is_stateful:
         warn_of_symptom(
             "The sampler gives another order than in the saved run, so samples of this epoch are lost or repeated. "
             "It is unseeded, or its order depends on a setting that has changed, as group_by_length's does on the "

@@ -139,7 +139,7 @@ class StreamCopy:
                 effects = self._capture_effects()
             epoch, state, ran_out, earlier = inherited.ending
             self.attributes.begin_reading()
-            with rng.Replay(rng.capture()).active():
+            with rng.Timeline(rng.capture()).active():
                 if state.snapshot is None:  # A copy without samples has to get there from the first pass.
                     whole_epochs = [(each, None) for each in range(epoch) if ran_out]
                     for each, samples in whole_epochs if earlier is None else earlier:

@@ -14,8 +14,8 @@ from .resizer import Resizer
 class OwnSplit(NamedTuple):
     """How data splits itself by rank."""
 
-    cause: str  # for the log. The patch can redo the split if this is among the `Resizer`'s `possible_splits`.
-    ranks: int | None  # None if that does not show
+    cause: str  # for the log. If a `Resizer` can redo the split, this is also its name in checkpoints, and must stay.
+    ranks: int | None  # None if that does not show. A split is redone only if this equals the world size.
 
 
 class PipeSetup(NamedTuple):
@@ -41,7 +41,7 @@ class Description:
 
     label: str  # tells apart the streams of a script
     size: str | None = None  # something that changes with the data, for a stream that has no `len`
-    whole_size: str | None = None  # the same for all ranks' data
+    whole_size: str | None = None  # the same for all ranks' data. A kind with a `Resizer` has to give it.
     seeking_note: str | None = None  # for the log line of a resume: what a seek still has to read
 
 
@@ -62,7 +62,10 @@ class StreamKind:
         return Description(type(dataset).__name__)
 
     def own_split(self, dataset: Any) -> OwnSplit | None:
-        """None unless the dataset gives each rank only its own part, so that `prepare` must not split it again."""
+        """None unless the dataset gives each rank only its own part, so that `prepare` must not split it again.
+
+        One that is built for a single rank is not split.
+        """
         return None
 
     def begin_pass(self, dataset: Any, setup: PipeSetup | None) -> bool:
@@ -81,7 +84,7 @@ def kind_of(dataset: Any) -> StreamKind:
     return next((kind for kind in KINDS if kind.matches(dataset)), StreamKind())
 
 
-def own_split(dataset: Any) -> OwnSplit | None:
+def split_shown_by(dataset: Any) -> OwnSplit | None:
     """Every kind is asked, because one may wrap another."""
     splits = (kind.own_split(dataset) for kind in KINDS if kind.matches(dataset))
     return next(filter(None, splits), None)

@@ -53,7 +53,7 @@ class ShardReader:
     def of(cls, recipe: Recipe, shard: LogicalShard, limit: FileLimit | None) -> "ShardReader":
         dataset = recipe.kind.resizer.copy_for(recipe.whole, shard)
         recipe.kind.resizer.limit_files(dataset, limit or FileLimit())
-        with rng.Replay(rng.capture()).active():  # The user's `worker_init_fn` may seed.
+        with rng.Timeline(rng.capture()).active():  # The user's `worker_init_fn` may seed.
             opened = cls(recipe, dataset, shard.worker, shard.workers)
         opened.files = limit and limit.kept
         return opened
@@ -189,7 +189,7 @@ def _replay(recipe: Recipe, resharded: ReshardedPart, limit: FileLimit | None) -
         shard = ShardReader.of(recipe, resharded.shards[0], limit)
         worker = StreamWorker(shard.stream, batching)
     log = rng.RngLog(0, resharded.rng_log)
-    with rng.Replay(resharded.rng).active(), shard.as_its_worker() if shard else as_worker(None):
+    with rng.Timeline(resharded.rng).active(), shard.as_its_worker() if shard else as_worker(None):
         worker.open(SeekTarget(recipe.epoch, recipe.setup, resharded.state, restore=True))
         while worker.is_behind:
             log.run(worker.stream.state.samples, worker.catch_up)

@@ -2,6 +2,8 @@
 
 With the defaults, the number of workers may change and the number of ranks may not. `possible_splits` and `copy_for`
 let the ranks change. `limit_files` and `file_queues` also give work to ranks that are added.
+
+The kind's `describe` then has to give a `whole_size`. Without it, a change of the data can pass for a resize.
 """
 
 import copy
@@ -39,16 +41,18 @@ class Resizer:
     def possible_splits(self, dataset: Any, may_dispatch: bool) -> tuple[str, ...]:
         """The splits that `copy_for` can redo, the likeliest first: `BY_FILE`, or the `cause` of an `OwnSplit`.
 
+        They include those of other world sizes, also if the dataset is not split now.
         `may_dispatch` is False if the script has passed `dispatch_batches=False`.
         """
         return ()
 
-    def copy_for(self, whole: Any, shard: LogicalShard) -> Any:
+    def copy_for(self, dataset: Any, shard: LogicalShard) -> Any:
         """A copy that gives what rank `shard.rank` of `shard.world` was given, or all of it if `shard.split` is None.
 
-        `whole` is this rank's dataset, or the one that it was cut from by file.
+        `dataset` is this rank's, split as it is now, or else the one that Accelerate has cut it from by file. Leave the
+        workers to `get_worker_info`, which tells the copy that it is in its old worker.
         """
-        return self.copy(whole)
+        return self.copy(dataset)
 
     def cut_by_file(self, dataset: Any, rank: int, world: int) -> Any | None:
         """For `shard()`: the rank's part under `BY_FILE`. None if there are not enough files."""
@@ -58,7 +62,7 @@ class Resizer:
         """Make a new copy keep to `limit`."""
 
     def file_queues(self, dataset: Any, state: Any) -> list[FileQueue] | None:
-        """This worker's files, as of a `state_dict`. None if they cannot be read apart from each other."""
+        """This worker's files as of `state`, which is None at the top. None if they cannot be read apart."""
         return None
 
     # A stream that was shuffled without a seed has another order in every run.

@@ -22,7 +22,7 @@ from .worker import StreamWorker
 class _VirtualWorker:
     worker: StreamWorker
     shard: ShardReader | None  # None for a mix, whose logical shards each have their own worker number
-    rng_state: rng.Replay
+    rng_state: rng.Timeline
     collator: Effects
 
     def as_its_worker(self) -> AbstractContextManager[None]:
@@ -57,7 +57,7 @@ class VirtualWorkers:
 
     def _create(self, number: int) -> _VirtualWorker:
         recipe = self._recipe
-        rng_state = rng.Replay(rng.seeded(self._seed + number))
+        rng_state = rng.Timeline(rng.seeded(self._seed + number))
         if self._shards is not None:
             return _VirtualWorker(
                 worker_over(recipe, self._shards[number], recipe.batching), None, rng_state, self._fresh_collator

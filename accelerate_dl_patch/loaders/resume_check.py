@@ -1,156 +1,13 @@
-"""A pass on trial: after a load, and before the script has trained on it. There are three ways for that to go on.
+"""Telling a script that it has resumed somewhere else than it stopped, where the loader could not put that right."""
 
-- The script asks for more batches. It may be skipping by `continue`, so it gets *stand-ins*: copies of the first ones.
-  Either way the first batch that it trains on is the one after the position, and nothing is read twice.
-- The pass ends. It was a *detour*, such as a peek or an evaluation, and is undone.
-- The script trains. `ResumeCheck` warns if that is somewhere else than where it had stopped.
-"""
-
-import copy
-from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import cycle, islice
-from typing import Any, NamedTuple
-
-import torch
-
-from ..checkpoint.position import Loop, Position
+from ..checkpoint.position import Position
 from ..messages import script_line, warn_inexact
-from ..state import rng
 from . import sites
 from .observer import activity
-from .passes import Pass, StandIns
-from .sites import Opener
-
-
-class _Held(NamedTuple):
-    batch: Any
-    rng_state: rng.RngState  # as the script first got it
-
-
-def with_stand_ins(batches: Iterator[Any], current: Pass, wanted: StandIns) -> Iterator[Any]:
-    held = []
-    for batch in batches:
-        held.append(_Held(_copy_of(batch), rng.capture()))
-        if (yield from _is_used(batch, current)):
-            held = []
-        if not held or len(held) == wanted.window or current.finished:
-            break
-    is_short = len(held) < wanted.window
-    if is_short and not wanted.fills_window:
-        held = []
-
-    due = held  # once the script has skipped all that it has had
-    is_used = False
-    for turn in islice(cycle(range(len(held))), wanted.number - len(held)):
-        is_used = yield from _is_used(_again(held[turn]), current)
-        if is_used:
-            due = held[turn + 1 :]
-            break
-    is_in_step = due is held and bool(held)
-    for each in due:
-        is_used |= yield from _is_used(each.batch if is_used else _again(each), current)
-    del held, due
-
-    # A script that has skipped nothing counts from the wrong place, and would break off its epoch too late.
-    end = None if is_in_step else wanted.end
-    while current.step != end:
-        try:
-            yield next(batches)
-        except StopIteration:
-            return
-
-
-def _is_used(batch: Any, current: Pass) -> Generator[Any, None, bool]:
-    """Hands it out. A script that builds a graph on it is not skipping, even if it then drops a loss that is NaN."""
-    graph_nodes = _graph_nodes()
-    yield batch
-    if current.first_used_step is None and _graph_nodes() != graph_nodes:
-        current.first_used_step = current.step
-    return current.trained_step is not None or current.first_used_step is not None
-
-
-def _graph_nodes() -> int:
-    """How many autograd has made in this thread."""
-    return torch.autograd._get_sequence_nr()  # noqa: SLF001  It has no public name.
-
-
-def _again(held: _Held) -> Any:
-    rng.restore(held.rng_state)
-    return _copy_of(held.batch)
-
-
-def _copy_of(batch: Any) -> Any:
-    """The script may change a batch before it decides to skip it."""
-    try:
-        return copy.deepcopy(batch)
-    except Exception:  # Stock hands out batches that cannot be copied, too.
-        return batch
-
-
-Rewind = Callable[[], None]
-
-
-class Detour:
-    """The saved run made no such pass in mid-epoch, so the generators and the loaders go back to how it found them.
-
-    Between two epochs it may well have made some. There, only those are undone that are known not to belong.
-    """
-
-    def __init__(self) -> None:
-        self._awaited: set[Loop] = set()  # of the loaded positions, until the script trains
-        self.is_inside_epoch = False  # whether one of them was saved inside its loop, with more steps to come
-        self._rng_state: rng.RngState | None = None
-        self._seed = 0
-        self._rewinds: Sequence[Rewind] = ()
-
-    def expect(self, position: Position) -> None:
-        if position.trains:
-            self._awaited.add(position.loop)
-            self.is_inside_epoch |= position.is_mid_epoch and position.was_inside_loop and not position.capped
-
-    def is_prelude(self, opener: Opener) -> bool:
-        """Whether the saved run made this pass once, before its epochs."""
-        return any(sites.is_at(opener.next, site) for loop in self._awaited for site in loop.before_epochs)
-
-    def is_made_by(self, opener: Opener, own: Loop | None) -> bool:
-        """Whether a pass is a detour. `own` is what the saved run has seen of training on the pass's loader."""
-        if self.is_inside_epoch or self.is_prelude(opener):
-            return True
-        if own is None or not own.sites or own not in self._awaited:
-            return False
-        return not any(sites.is_at(opener.next, site) for site in own.in_each_epoch)
-
-    def begin(self, rewinds: Callable[[], Sequence[Rewind]]) -> None:
-        """Unless it has begun already."""
-        if self._rng_state is None:
-            self._rng_state = rng.capture()
-            self._seed = torch.initial_seed()
-            self._rewinds = rewinds()
-
-    def undo(self) -> None:
-        if self._rng_state is not None and torch.initial_seed() == self._seed:  # A new seed is the script's choice.
-            rng.restore(self._rng_state)
-        for rewind in self._rewinds:
-            rewind()
-        self.keep()
-
-    def keep(self) -> None:
-        self._rng_state = None
-        self._rewinds = ()
-
-    def end(self) -> None:
-        """The script trains, or loads another checkpoint."""
-        self.keep()
-        self._awaited.clear()
-        self.is_inside_epoch = False
-
-
-detour = Detour()
+from .passes import Pass
 
 
 class ResumeCheck:
-    """For what the loader could not put right."""
-
     def __init__(self, position: Position, counts: set[int], window: int) -> None:
         """`counts` are the step numbers that all name the position."""
         self._position = position
@@ -255,8 +112,11 @@ class ResumeCheck:
         saved = min(self._steps)
         where = f"after step {saved} of epoch {position.epoch}" if saved else f"before epoch {position.next_epoch}"
         harm = "lost" if current.step > saved else "trained on again"
+        plan = current.plan
+        is_unrecognised = plan.follows_load and not (plan.is_loop or plan.is_skip or plan.seek)
+        cause = " This loop was not recognised as the saved run's training loop." if is_unrecognised else ""
         remedy = f"iterate over accelerator.skip_first_batches(loader, {saved})"
         warn_inexact(
             f"The checkpoint was saved {where}, but the script went on training at step {current.step}, so samples "
-            f"are {harm}. Unless that is on purpose, at {self._line}, {remedy}."
+            f"are {harm}.{cause} Unless that is on purpose, at {self._line}, {remedy}."
         )
