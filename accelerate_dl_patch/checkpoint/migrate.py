@@ -39,9 +39,9 @@ _RENAMED = {
 
 
 def _layout(stored: Stored) -> Stored:
-    """Formats 1 and 2 have no label, and do not say how a stream was split."""
+    """Formats 1 and 2 have no label, and do not say how a stream was split. Format 3 may have saved one again."""
     is_split_stream = stored.get("kind") == STREAM and stored.get("mode") == BY_THE_DATA
-    return stored | {"split": UNRECORDED} if is_split_stream and "label" not in stored else stored
+    return stored | {"split": UNRECORDED} if is_split_stream and stored.get("label") is None else stored
 
 
 def _worker_snapshot(stored: Stored) -> Stored:

@@ -16,6 +16,7 @@ from ..loaders.skip import WRAPPER_SKIPS
 from ..preparing.library import LIBRARIES
 from ..sources.adapted.adapter import ADAPTERS
 from ..sources.stream.kind import KINDS
+from ..sources.workers import WORKER_IMPORTS
 from ..state.snapshot import PLAIN_CLASSES
 from ..state.walk import SEALED_LIBRARIES
 from . import dcp, deepspeed, megatron, ulysses, xla
@@ -40,5 +41,6 @@ CODECS.update(LIBRARY_CODECS)
 PLAIN_CLASSES[DATASETS_KEY] = maker_of_keys
 SEALED_LIBRARIES.append(SEALED)
 WRAPPER_SKIPS.extend([xla.skip, ulysses.skip])
+WORKER_IMPORTS.append(__name__)
 
 PATCHES = (tables.PATCHES, dcp.PATCHES, deepspeed.PATCHES, ulysses.PATCHES, megatron.PATCHES, xla.PATCHES, xla.PLACING)

@@ -8,6 +8,7 @@ also be iterated in the pool, as torch would iterate it.
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -60,6 +61,17 @@ def start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
     """The `worker_init_fn` for a dataset of the patch's own, which has the script's as its `dataset`."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # what users' code expects to find there
+    if init is not None:
+        init(worker_id)
+
+
+# The modules that fill the core's tables. A spawned worker would otherwise walk the script's objects in another way.
+WORKER_IMPORTS: list[str] = []
+
+
+def _import_first(modules: list[str], init: Callable[[int], None] | None, worker_id: int) -> None:
+    for module in modules:
+        import_module(module)
     if init is not None:
         init(worker_id)
 
@@ -219,6 +231,7 @@ class Workers:
         assert self.seeding is not None
         if not getattr(loader, "in_order", True):
             warn_once("in_order=False is ignored: batches that arrive in any order cannot be resumed exactly.")
+        init = None if bare else partial(start_worker, loader.worker_init_fn)
         return DataLoader(
             dataset,
             batch_size=None,
@@ -230,6 +243,6 @@ class Workers:
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
-            worker_init_fn=None if bare else partial(start_worker, loader.worker_init_fn),
+            worker_init_fn=partial(_import_first, WORKER_IMPORTS, init),
             persistent_workers=self.are_persistent and not bare,
         )

@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 
 from accelerate_dl_patch.checkpoint import migrate, position, remainder, states
-from accelerate_dl_patch.checkpoint.stored import FORMAT
+from accelerate_dl_patch.checkpoint.layout import BY_THE_DATA, STREAM, UNRECORDED, Layout
+from accelerate_dl_patch.checkpoint.stored import FORMAT, as_record
 from accelerate_dl_patch.integrations.webdataset import state as webdataset_state
 from tests.support.format_cases import CUT, SCRIPTS, as_json, rest_of, run_trainer, run_without_skipping
 from tests.support.harness import alone, on_ranks
@@ -46,3 +47,10 @@ def test_every_old_key_leads_to_a_field():
     for name, keys in migrate._RENAMED.items():
         assert set(keys.values()) <= {field.name for field in dataclasses.fields(records[name])}
     assert migrate._CONVERTED.keys() <= records.keys()
+
+
+@pytest.mark.parametrize("label", [{}, {"label": None}], ids=["format 2", "saved again in format 3"])
+def test_a_split_that_was_not_recorded_is_marked_as_such(label):
+    stored = {"kind": STREAM, "mode": BY_THE_DATA, "batch_size": 2, "workers": 0, "length": None, "elastic": False}
+    assert as_record(stored | label, Layout).split == UNRECORDED
+    assert as_record(stored | {"label": "Stream"}, Layout).split is None

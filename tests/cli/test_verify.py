@@ -76,6 +76,15 @@ def test_verify_finds_the_first_difference(dataset, field, advice):
     assert advice in str(report)
 
 
+def with_a_lambda_in_its_worker():
+    return DataLoader(range(20), 2, num_workers=1, collate_fn=lambda samples: [-sample for sample in samples])
+
+
+def test_the_workers_of_a_named_target_start_as_they_would_in_a_script():
+    report = verify(f"{__name__}:with_a_lambda_in_its_worker", steps=4)
+    assert report.exact, str(report)
+
+
 def test_verify_reports_a_crash():
     report = verify(lambda: DataLoader(CannotLoad(200), 2), ranks=2)
     assert not report

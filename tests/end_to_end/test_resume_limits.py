@@ -216,7 +216,7 @@ def calls_from_another_line(job):
 def test_a_loop_that_is_not_recognised_gets_its_epoch_in_the_same_order_and_is_told_the_line(script, tmp_path):
     (wanted, _), (seen, (warning,)) = both_runs(script, tmp_path, lambda: DataLoader(range(10), shuffle=True))
     assert (sorted(seen), seen[4:]) == (list(range(10)), wanted)
-    assert re.search(r"trained on again\..* at \S+:\d+, iterate over", warning)
+    assert re.search(r"trained on again\. This loop was not recognised.* at \S+:\d+, iterate over", warning)
 
 
 def test_a_loop_over_itertools_cycle_is_told_of_the_batches_that_it_repeats(tmp_path):

@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
-from tests.support.data import Augmented, SelfShufflingStream
+from tests.support.data import Augmented, SaysWhatIsImported, SelfShufflingStream
 from tests.support.harness import alone, draws, make_accelerator, on_ranks, outcome, plain
 
 pytestmark = pytest.mark.matrix
@@ -97,3 +97,11 @@ def test_a_pass_inside_the_loop_leaves_it_its_persistent_workers(name, count, tm
         assert sorted(each for (ids, _), _ in whole[8 * epoch :][:8] for each in ids) == list(range(16))
     straight = alone(lambda: train(name, tmp_path, save=(1, 2), inside=look))
     assert alone(lambda: train(name, tmp_path, at=(1, 2), inside=look)) == straight == whole[10:]
+
+
+def test_a_spawned_worker_has_the_integrations_tables_too():
+    def run():
+        loader = DataLoader(SaysWhatIsImported(), None, num_workers=1, multiprocessing_context="spawn")
+        return list(make_accelerator().prepare(loader))
+
+    assert alone(run) == [True]

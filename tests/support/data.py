@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 
 import numpy as np
 import torch
@@ -178,3 +179,8 @@ class Buckets(Sampler):
         order = np.random.permutation(self.size).tolist()
         edges = [edge for edge in range(self.size) if edge % 5 in (0, 2)] + [self.size]
         return iter([order[start:stop] for start, stop in itertools.pairwise(edges)])
+
+
+class SaysWhatIsImported(IterableDataset):
+    def __iter__(self):
+        yield "accelerate_dl_patch.integrations" in sys.modules

@@ -40,7 +40,8 @@ def split_to_redo(saved: Layout, layout: Layout) -> str | None:
 
 def can_reshard(saved: Layout, layout: Layout) -> bool:
     """Whether this stream can stand in for the one that any rank read under `saved`."""
-    return (split_to_redo(saved, layout) if saved.is_split_stream else layout.split) is not None
+    split = split_to_redo(saved, layout) if saved.is_split_stream else layout.split
+    return split is not None and saved.settings == layout.settings
 
 
 def reshard(saved: Saved, template: Position, layout: Layout) -> Resharded:

@@ -55,7 +55,8 @@ def launch(task: RankTask, count: int, timeout: float, method: str, is_done: IsD
         paths = [Path(folder, f"rank{rank}") for rank in range(count)]
         try:
             for rank, path in enumerate(paths):
-                process = context.Process(target=_serve, args=(task, path, rank, count, reservation.getsockname()))
+                arguments = (task, method, path, rank, count, reservation.getsockname())
+                process = context.Process(target=_serve, args=arguments)
                 process.start()
                 processes.append(process)
             deadline = time.monotonic() + timeout
@@ -71,7 +72,9 @@ def launch(task: RankTask, count: int, timeout: float, method: str, is_done: IsD
     return traces
 
 
-def _serve(task: RankTask, trace_path: Path, rank: int, count: int, address: tuple[str, int]) -> None:
+def _serve(task: RankTask, method: str, trace_path: Path, rank: int, count: int, address: tuple[str, int]) -> None:
+    if method == "spawn":  # Loader workers would inherit that, and could not be given a lambda.
+        multiprocessing.set_start_method(None, force=True)
     if hasattr(os, "setsid"):
         os.setsid()  # so that its loader workers end with it
     gc.freeze()  # Accelerate collects garbage often, and would go through all imported modules each time.
