@@ -34,7 +34,7 @@ def same_as_stock(loaders, world, options):
         (1, {}),
         (1, {"use_seedable_sampler": True}),
         (2, {"dispatch_batches": True}),
-        (3, {"dispatch_batches": True}),
+        pytest.param(3, {"dispatch_batches": True}, marks=pytest.mark.thorough),
         (2, {"dispatch_batches": False}),
         (2, {"dispatch_batches": False, "use_seedable_sampler": True}),
         (3, {"dispatch_batches": False, "split_batches": True}),

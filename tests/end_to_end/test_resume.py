@@ -1,13 +1,14 @@
 """A resumed run equals the one that never stopped, at every step."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 from torch.utils.data import DataLoader
 
 from tests.support import data
 from tests.support.harness import Script, accelerate_has, check_every_cut, needs_accelerate, thorough_except
-from tests.support.loaders import ALL
+from tests.support.loaders import ALL, INDEXED, STREAMS
 
 pytestmark = pytest.mark.matrix
 LAYOUTS = {
@@ -15,10 +16,14 @@ LAYOUTS = {
     "sharded": (2, {"dispatch_batches": False}),
     "dispatched": (2, {"dispatch_batches": True}),
 }
+# Each kind of data in the layout that Accelerate gives it by default, and a few in the other one.
+QUICK = [
+    *product([*INDEXED, "stateful", "datapipe"], ["sharded"]),
+    *product([*STREAMS, "augmented", "buckets"], ["dispatched"]),
+]
 
 
-@pytest.mark.parametrize("layout", thorough_except(LAYOUTS, "sharded", "dispatched"))
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(("name", "layout"), thorough_except(list(product(ALL, LAYOUTS)), *QUICK))
 def test_without_workers(name, layout, tmp_path):
     if (name, layout) == ("buckets", "sharded") and not accelerate_has("1.16"):
         pytest.skip("older versions cannot shard batches of varying sizes")

@@ -33,8 +33,15 @@ LOADERS = {
 REPLAYED = {"energon, plain"}
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", cases(LOADERS))
+def with_and_without_workers():
+    for name in LOADERS:
+        marks = [in_turn] if "mosaic" in name else []
+        is_variant = "," in name
+        yield pytest.param(name, 0, marks=marks)
+        yield pytest.param(name, 2, marks=[*marks, pytest.mark.thorough] if is_variant else marks)
+
+
+@pytest.mark.parametrize(("name", "workers"), list(with_and_without_workers()))
 def test_every_sample_once_and_an_exact_resume(name, workers, root, tmp_path):
     options = {"dispatch_batches": True} if "dispatched" in name else {}
     style = "skip" if workers else "stateful"
