@@ -122,7 +122,7 @@ def flat(steps):
 layouts = st.tuples(st.integers(1, 4), st.integers(0, 2), st.integers(1, 3))  # ranks, workers, batch size
 
 
-@pytest.mark.parametrize("name", thorough_except(STREAMS, "many files, shuffled", "by stride", "own"))
+@pytest.mark.parametrize("name", thorough_except(STREAMS, "many files, shuffled", "own"))
 @settings(max_examples=3, phases=["generate"])
 @given(st.lists(st.tuples(layouts, st.integers(0, 4)), min_size=2, max_size=3), layouts)
 def test_over_any_chain_of_layouts_each_sample_comes_once(name, legs, last):
@@ -168,7 +168,7 @@ def signed(row):
     [
         (0, lambda rows: rows.map(signed)),
         pytest.param(2, lambda rows: by_node(rows.filter(bool).map(signed)), marks=pytest.mark.thorough),
-        (1, lambda rows: rows.shuffle(seed=1, buffer_size=7).map(signed)),
+        pytest.param(1, lambda rows: rows.shuffle(seed=1, buffer_size=7).map(signed), marks=pytest.mark.thorough),
         (0, lambda rows: datasets.concatenate_datasets([rows.shard(3, part) for part in range(3)]).map(signed)),
     ],
     ids=["in the training process", "by node", "shuffled", "concatenated"],

@@ -37,13 +37,13 @@ def test_without_workers(name, layout, tmp_path):
     [
         ("augmented", "sharded"),
         ("generator", "one rank"),
-        ("lazy", "dispatched"),
+        pytest.param("lazy", "dispatched", marks=pytest.mark.thorough),
         ("buckets", "one rank"),
         ("collator's generator", "one rank"),
         ("self-shuffling", "dispatched"),
         ("stateful", "sharded"),
         ("stateful iterator", "one rank"),
-        ("datapipe", "dispatched"),
+        pytest.param("datapipe", "dispatched", marks=pytest.mark.thorough),
     ],
 )
 def test_with_workers(name, layout, persistent, tmp_path):

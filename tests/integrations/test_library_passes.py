@@ -151,7 +151,10 @@ def test_later_epochs_resume(name, root, tmp_path):
     check(script, tmp_path, (1, 3), last)
 
 
-@pytest.mark.parametrize("name", cases(name for name in LOADERS if "subclass" not in name and "restart" not in name))
+BROKEN_OFF = [name for name in LOADERS if "subclass" not in name and "restart" not in name]
+
+
+@pytest.mark.parametrize("name", cases(BROKEN_OFF, thorough=[name for name in BROKEN_OFF if "persistent" in name]))
 def test_loops_that_are_broken_off_resume(name, root, tmp_path):
     style = "by hand" if name in ("mosaic", "nodes", "litdata, plain") else "stateful"
     script = script_for(name, root, cap=6, style=style, epochs=4)

@@ -131,7 +131,7 @@ def train(job, root, delay_seed):
     return log
 
 
-@pytest.mark.parametrize("seed", thorough_except(list(range(96)), *range(24)))
+@pytest.mark.parametrize("seed", thorough_except(list(range(96)), *range(16)))
 @loads_without_a_random_state
 def test_delays_change_nothing(seed, tmp_path):
     job = Job.drawn(seed)

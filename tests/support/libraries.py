@@ -8,8 +8,16 @@ needs_libraries = [pytest.mark.libraries, pytest.mark.usefixtures("root", "forge
 in_turn = pytest.mark.xdist_group("mosaic")
 
 
-def cases(names):
-    return [pytest.param(name, marks=in_turn if "mosaic" in name else ()) for name in names]
+def cases(names, thorough=()):
+    """A test's parameters. Those that are `thorough` are left out of `.ci/run`."""
+
+    def marks(name):
+        if "mosaic" in name:
+            yield in_turn
+        if name in thorough:
+            yield pytest.mark.thorough
+
+    return [pytest.param(name, marks=list(marks(name))) for name in names]
 
 
 def saver(folder, *cuts):

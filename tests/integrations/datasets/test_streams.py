@@ -71,7 +71,7 @@ def loader_over(name, **options):
     return DataLoader(PIPELINES[name](), 3, **options)
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", thorough_except(PIPELINES, *list(PIPELINES)[1::2]))  # every other one
 def test_resume(name, tmp_path, snapshot_every_batch):
     script = Script(partial(loader_over, name), epochs=2)
     (log,) = check_every_cut(script, tmp_path)
