@@ -48,7 +48,7 @@ def _epoch(make, patched):
                 accelerator.save_state(folder)
                 saves.append(1000 * (time.perf_counter() - start))
             if len(saves) == 9:
-                size = sum(path.stat().st_size for path in Path(folder).glob("dl_*"))
+                size = sum(path.stat().st_size for path in Path(folder).rglob("dl_*"))
                 return result | {"checkpoint KB": size / 1000, "save_state ms": summary(saves)["median"]}
     return result
 

@@ -53,6 +53,17 @@ def test_verify_passes_a_sound_loader_and_fails_it_in_stock():
     assert "apply()" in str(stock)
 
 
+def test_the_size_of_the_state_includes_a_shuffle_buffers_samples():
+    def noise():
+        for seed in range(100):
+            yield {"noise": random.Random(seed).randbytes(10_000)}
+
+    rows = datasets.IterableDataset.from_generator(noise).shuffle(seed=0, buffer_size=50)
+    report = verify(lambda: DataLoader(rows), steps=40)
+    assert report.exact
+    assert report.state_bytes > 49 * 10_000
+
+
 def test_verify_says_how_to_avoid_a_replay():
     report = verify(lambda: DataLoader(Stream(200), 2))
     assert (report.exact, report.method) == (True, "replayed")

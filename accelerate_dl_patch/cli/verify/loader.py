@@ -89,7 +89,7 @@ def _run_twice(trial: Trial, ranks: int, resume_ranks: int, timeout: float) -> V
 
 
 def _state_bytes(checkpoint: Path) -> int:
-    return sum(path.stat().st_size for path in checkpoint.glob("dl_*"))
+    return sum(path.stat().st_size for path in checkpoint.rglob("dl_*"))
 
 
 def _judge(
