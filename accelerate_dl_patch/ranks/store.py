@@ -27,10 +27,23 @@ def default_store() -> Any:
         store.check(["accelerate_dl_patch"])
     except RuntimeError:
         return None
-    # A client serves one call at a time, and NCCL's first collective waits in one. Older versions cannot clone.
-    with suppress(AttributeError, RuntimeError):
-        return store.clone()
+    # The patch needs a client of its own. Each serves one call at a time, and NCCL's first collective waits in one.
+    # Rank 0's also owns the server, which has to end with the process group even if a loader lives on.
+    with suppress(RuntimeError):
+        return store.clone() if hasattr(store, "clone") else _another_client(store)
     return store
+
+
+def _another_client(store: Any) -> dist.Store:
+    """What `clone` does in newer versions of torch."""
+    client = store
+    while isinstance(client, dist.PrefixStore):
+        client = client.underlying_store
+    if not isinstance(client, dist.TCPStore):
+        return store
+    # The store does not tell its prefixes, so the first rank to come leaves a name that stands for them.
+    prefix = store.compare_set("accelerate_dl_patch/client", "", uuid.uuid4().hex).decode()
+    return dist.PrefixStore(prefix, dist.TCPStore(client.host, client.port, timeout=_CONNECT_TIMEOUT))
 
 
 def stand_in_store() -> Any:

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from torch.utils.serialization import config
 
 from accelerate_dl_patch import CheckpointError
 from accelerate_dl_patch.checkpoint import files, stored
@@ -137,6 +136,7 @@ def test_what_is_nested_too_deeply_for_a_load_is_refused_by_the_save():
 
 
 def test_what_a_save_writes_a_load_reads():
+    config = pytest.importorskip("torch.utils.serialization").config
     long = -(2**2100)
     values = [long, {long: range(long, 0)}, 2**100_000, [2**2039] * 20]
     generator = np.random.RandomState(np.random.PCG64(1))

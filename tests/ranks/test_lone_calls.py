@@ -286,7 +286,6 @@ def test_the_ranks_need_not_prepare_their_loaders_alike(way):
     assert on_ranks(2, run, timeout=30) == [list(range(9))] * 2
 
 
-@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="new in torch 2.8")
 def test_a_rank_is_seen_to_go_past_while_it_waits_in_the_store(tmp_path):
     """As it does in NCCL's first collective, for an id from rank 0."""
 

@@ -1,6 +1,7 @@
 """The store and the transport: back ends without one, and networks on which gloo does not work."""
 
 import os
+import socket
 import threading
 import time
 import weakref
@@ -174,6 +175,11 @@ def test_gather_for_metrics_reads_nothing_from_the_device(has_gloo):
     assert on_ranks(2, run) == [(3,), (3,)]
 
 
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_the_process_group_can_be_made_again_on_the_same_port():
     def run():
         seen = []
@@ -184,6 +190,7 @@ def test_the_process_group_can_be_made_again_on_the_same_port():
             group = weakref.ref(dist.group.WORLD)
             dist.destroy_process_group()
             assert group() is None, "It keeps its store's server alive, with the old keys."
+            assert os.environ["RANK"] != "0" or not is_listening(int(os.environ["MASTER_PORT"]))
             for state in (AcceleratorState, GradientState, PartialState):
                 state._reset_state()
             time.sleep(0.5 * int(os.environ["RANK"]))  # As on stock, rank 1 must not reach the old server.
