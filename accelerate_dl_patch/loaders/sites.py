@@ -92,7 +92,7 @@ def is_in_epoch_loop(stack: Stack, opening: Stack, training: Stack) -> bool:
         return False
     for level in range(depth, max(depth - 2, -1), -1):  # That loop is in the same function or in its caller.
         frame = opening.frames[level]
-        around = [loop for loop in _loops(frame.code) if loop.holds(frame) and loop.head != frame.offset]
+        around = [loop for loop in _loops(frame.code) if loop.holds(frame) and not loop.is_asking(frame)]
         if around:
             innermost = max(around)
             return shared >= level and innermost.holds(stack.frames[level])
@@ -133,7 +133,7 @@ def _is_statement_of(frame: Frame, site: Site) -> bool:
         return True
     # The `for` itself may have been edited, or copied for a pass of another kind.
     training_lines = _lines_with(frame.code, site.training_statement)
-    loops = [loop for loop in _loops(frame.code) if loop.head == frame.offset]
+    loops = [loop for loop in _loops(frame.code) if loop.is_asking(frame)]
     return any(loop.first_line < line <= loop.last_line for loop in loops for line in training_lines)
 
 
@@ -155,6 +155,16 @@ class _CodeLoop(NamedTuple):
 
     def holds(self, frame: Frame) -> bool:
         return frame.offset >= self.head and frame.line <= self.last_line
+
+    def is_asking(self, frame: Frame) -> bool:
+        """Whether the frame waits for this loop's next item."""
+        return _instruction_at(frame).offset == self.head
+
+
+@lru_cache(maxsize=64)
+def _instruction_at(frame: Frame) -> dis.Instruction:
+    """Once the interpreter has specialised an instruction, the frame's offset may point at the cache behind it."""
+    return [each for each in dis.get_instructions(frame.code) if each.offset <= frame.offset][-1]
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
@@ -230,7 +240,7 @@ def would_crash(opener: Opener, asking: Stack) -> bool:
 
 def _calls_next(frame: Frame) -> bool:
     """Without a default."""
-    call = [each for each in dis.get_instructions(frame.code) if each.offset <= frame.offset][-1]
+    call = _instruction_at(frame)
     return "CALL" in call.opname and call.arg == 1 and "next" in frame.code.co_names
 
 
