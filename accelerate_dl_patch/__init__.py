@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .loaders.shard import StatefulDataLoaderShard
     from .patching.registry import apply, revert, status
     from .preparing.sharding import already_sharded, shard
+    from .ranks.preemption import preempted
     from .sampler import FeistelSampler
     from .saving.latest import latest_checkpoint
     from .sources.adapted.adapter import LoaderAdapter, register_adapter
@@ -25,6 +26,7 @@ __all__ = [
     "already_sharded",
     "apply",
     "latest_checkpoint",
+    "preempted",
     "register_adapter",
     "revert",
     "shard",
@@ -41,6 +43,7 @@ _LAZY = {
     "already_sharded": ".preparing.sharding",
     "apply": ".patching.registry",
     "latest_checkpoint": ".saving.latest",
+    "preempted": ".ranks.preemption",
     "register_adapter": ".sources.adapted.adapter",
     "revert": ".patching.registry",
     "shard": ".preparing.sharding",

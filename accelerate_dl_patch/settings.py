@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-OnMismatch = Literal["raise", "restart"]
+OnMismatch = Literal["raise", "restart", "continue"]
 
 
 @dataclass
@@ -12,6 +12,7 @@ class Settings:
     timeout: float | None = None  # seconds; None follows the default process group
     on_mismatch: OnMismatch = "raise"
     trust_checkpoint: bool = False
+    skip_errors: int = 0
 
 
 settings = Settings()

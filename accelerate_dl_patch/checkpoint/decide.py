@@ -20,8 +20,9 @@ from .position import Position, Saved
 from .reshard import Resharder, shards, streams
 
 REMEDY = (
-    "Resume with the checkpoint's data and settings, or from an epoch's end. To start this epoch again instead, call "
-    'accelerate_dl_patch.apply(on_mismatch="restart"), or set ignore_data_skip under Trainer.'
+    "Resume with the checkpoint's data and settings, or from an epoch's end. To skip as many steps of the new data as "
+    'stock does, call accelerate_dl_patch.apply(on_mismatch="continue"). To start this epoch again, pass '
+    'on_mismatch="restart", or set ignore_data_skip under Trainer.'
 )
 
 # The fields of a layout that decide how ranks and workers read, and what an error message calls each.
@@ -41,6 +42,7 @@ class Outcome(Enum):
     SEEK = auto()  # The position fits, and the source gets there as directly as it can. Any between epochs does.
     REPLAY = auto()  # Nobody has saved this rank's place in its own part of the data, so it reads up to the step.
     RESTART = auto()  # It does not fit, and its epoch starts again.
+    CONTINUE = auto()  # It does not fit, and as many steps of the new data are skipped.
     SET_ASIDE = auto()  # It does not fit, and nobody has asked for it yet. The loader behaves as stock's.
 
 
@@ -55,6 +57,7 @@ class Resume:
     same_data: bool = True  # False only between epochs, where the data may change
     resized_from: Layout | None = None  # if a step now means other samples
     needs: frozenset[int] = field(default_factory=frozenset)  # the ranks whose `Position.summary` is not enough
+    bad_samples: frozenset[int] = field(default_factory=frozenset)  # of all ranks that have saved
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,11 @@ _OTHER_LIBRARY = _Policy(_free_if_elastic, shards, state_holds_layout=True)
 
 def decide(saved: Saved, request: Request) -> Resume:
     """Raises `CheckpointError` if the loader would continue at a position that does not fit."""
+    bad_samples = frozenset(key for position in saved.values() if position for key in position.bad_samples)
+    return replace(_resume_for(saved, request), bad_samples=bad_samples)
+
+
+def _resume_for(saved: Saved, request: Request) -> Resume:
     layout = request.layout
     rank, position = _nearest(saved, request)
     resume = Resume(Outcome.SEEK, position, request.is_stateful, needs=frozenset({rank}))
@@ -140,6 +148,9 @@ def _nearest(saved: Saved, request: Request) -> tuple[int, Position]:
 def _mismatch(resume: Resume, request: Request, cause: str) -> Resume:
     position = resume.position
     top = Position(position.epoch, layout=position.layout, trains=position.trains)
+    if request.on_mismatch == "continue" and position.trains is not False:
+        at_step = replace(top, step=position.step, layout=request.layout, window=position.window, loop=position.loop)
+        return Resume(Outcome.CONTINUE, at_step, request.is_stateful, reason=cause)
     if not request.is_stateful or position.trains is False:
         return Resume(Outcome.SET_ASIDE, top, is_stateful=False, reason=cause)
     if request.on_mismatch == "restart":

@@ -88,10 +88,12 @@ class Position:
     rebalanced: bool = False  # whether a rank had run out of data, and others fed it
     needs_others: bool = True  # False if every rank was known to have a batch of its own for the next step
     lacks_samples: bool = False  # whether the cursor is a mere count, because its states were left out of this copy
+    bad_samples: tuple[int, ...] = ()  # the keys of all that the run has left out, as far as this rank knows
     # What was seen of the script's loop:
     trains: bool | None = None  # None if no loader's batches were seen to be trained on
     window: int = 0  # the most batches that it fetched ahead of training on them, as for accumulation
     untrained: int = 0  # batches that it had been given, but had yet to train on
+    given_back: int = 0  # batches beyond `step` that it had been given, and that the save has taken back
     capped: bool = False  # whether it breaks off every epoch at this step
     loop: Loop = field(default_factory=Loop)
 

@@ -58,7 +58,7 @@ def _program(options: argparse.Namespace) -> Program:
     words = options.program
     if words[:1] == ["--"]:  # argparse leaves it in.
         words = words[1:]
-    given = {
-        name: value for name in ("stateful", "trust_checkpoint", "on_mismatch") if (value := getattr(options, name))
-    }
+    names = ("stateful", "trust_checkpoint", "on_mismatch", "skip_errors")
+    values = {name: getattr(options, name) for name in names}
+    given = {name: value for name, value in values.items() if value is not None and value is not False}
     return Program(words, options.module, given)

@@ -7,6 +7,12 @@ import argparse
 from collections.abc import Sequence
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"it takes a number of samples, such as 100, not {text!r}")
+    return int(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("accelerate-dl-patch", description="Exact data loader resume for Accelerate.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -40,7 +46,8 @@ def make_parser() -> argparse.ArgumentParser:
     for command in (script, run):
         command.add_argument("--stateful", action="store_true", help="as apply(stateful=True)")
         command.add_argument("--trust-checkpoint", action="store_true", help="as apply(trust_checkpoint=True)")
-        command.add_argument("--on-mismatch", choices=("raise", "restart"), help="as apply(on_mismatch=...)")
+        command.add_argument("--on-mismatch", choices=("raise", "restart", "continue"), help="as apply(on_mismatch=...)")
+        command.add_argument("--skip-errors", type=_count, metavar="N", help="as apply(skip_errors=N)")
         command.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module, as for python -m")
         command.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]")
     return parser

@@ -8,6 +8,7 @@ script has imported it.
     a sign that data is split by rank     `DatasetLibrary`   preparing/library.py
     a type that a checkpoint can hold     `Codec`            checkpoint/codecs.py
     objects that are not taken apart      `SealedLibrary`    state/walk.py
+    an error that is worth a retry        `PASSING_ERRORS`   sources/faults.py
     a name that `apply()` replaces        `PatchGroup`       patches.py
 """
 
@@ -15,6 +16,7 @@ from ..checkpoint.codecs import CODECS
 from ..loaders.skip import WRAPPER_SKIPS
 from ..preparing.library import LIBRARIES
 from ..sources.adapted.adapter import ADAPTERS
+from ..sources.faults import PASSING_ERRORS
 from ..sources.stream.kind import KINDS
 from ..sources.workers import WORKER_IMPORTS
 from ..state.snapshot import PLAIN_CLASSES
@@ -29,6 +31,7 @@ from .energon import EnergonAdapter
 from .litdata.adapters import LitDataAdapter, LitDatasetAdapter
 from .litdata.datasets import LitDataLibrary
 from .mosaic import MosaicAdapter, MosaicLibrary
+from .network import NETWORK_ERRORS
 from .nodes import NodesAdapter
 from .webdataset.adapter import WebDatasetAdapter, WebDatasetLibrary
 
@@ -38,6 +41,7 @@ KINDS.extend([DataPipeKind(), DatasetsKind()])
 LIBRARIES.extend([WebDatasetLibrary(), MosaicLibrary(), LitDataLibrary(), DatasetsLibrary()])
 
 CODECS.update(LIBRARY_CODECS)
+PASSING_ERRORS.extend(NETWORK_ERRORS)
 PLAIN_CLASSES[DATASETS_KEY] = maker_of_keys
 SEALED_LIBRARIES.append(SEALED)
 WRAPPER_SKIPS.extend([xla.skip, ulysses.skip])

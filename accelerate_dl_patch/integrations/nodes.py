@@ -19,6 +19,7 @@ _MOST_LEVELS = 2  # of collections between two nodes. The first may be the dict 
 class NodesAdapter(LoaderAdapter):
     # A state from after the end leads some nodes into the same epoch again, so a resume reads up to the end instead.
     retraces = True
+    can_be_reopened = True
 
     @classmethod
     def matches(cls, loader: Any) -> bool:

@@ -26,6 +26,7 @@ from ..sources.adapted.adapter import LoaderAdapter
 from ..sources.adapted.source import AdaptedSource
 from ..sources.contract import Sharding
 from ..sources.epochs import Reach
+from ..sources.faults import add_note
 from ..state import rng
 from . import sites
 from .core import LoaderCore
@@ -159,8 +160,16 @@ class Loader(Facade):
         progress = core.progress
         feed = current.feed
         current.start(core.spread.common_seed())
+        # A thread that prefetches is out of step with the training, and with its random draws.
+        is_in_step = not core.spread.identity.is_in_other_thread
         while not current.finished:
-            step = current.replay_step() if current.step < current.replay_until else feed.step()
+            if is_in_step and current.step in (current.trained_step, current.plan.first_step):
+                progress.note_moment(current)
+            try:
+                step = current.replay_step() if current.step < current.replay_until else feed.step()
+            except Exception as error:
+                add_note(error, f"It stops the data at step {current.step + 1} of epoch {current.epoch}.")
+                raise
             if step is None:
                 current.finished = current.step > 0
                 progress.advance(current)
@@ -171,6 +180,8 @@ class Loader(Facade):
             current.step += 1
             if progress.latest is not current:
                 progress.advance(current)
+            if settings.skip_errors:  # Any batch may be short.
+                current.last_rows = guess_rows(batch)
             if current.finished:
                 self._note_last_batch(current, batch, remainder)
             yield batch

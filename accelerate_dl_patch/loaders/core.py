@@ -16,11 +16,14 @@ from ..checkpoint.losses import warn_of_losses
 from ..checkpoint.position import Position, Saved
 from ..errors import CheckpointError, IncompatibleError
 from ..messages import warn_inexact
+from ..ranks import bad_samples
 from ..ranks.metrics import RealRows
 from ..settings import settings
 from ..sources.adapted.source import AdaptedSource
+from ..sources.bad_samples import tally
 from ..sources.contract import Source
 from .detours import detour
+from .in_flight import Moment
 from .loaded import Loaded
 from .observer import note_compiled_training, watch_optimizers
 from .passes import Pass
@@ -40,6 +43,7 @@ class LoaderCore:
         self.has_been_told_an_epoch = False  # by the script
         self._to_inherit: Loaded | None = None  # from a load inside the training loop
         watch_optimizers()
+        tally.exchange = bad_samples.exchange
 
     @property
     def layout(self) -> Layout:
@@ -73,16 +77,43 @@ class LoaderCore:
             return loaded.epoch <= position.next_epoch
         return current is None and self.progress.iteration in (position.epoch, position.next_epoch)
 
-    def position(self) -> Position:
-        position = self.position_later()()
+    def position(self, saves_model: bool = False) -> Position:
+        """With `saves_model`, the caller saves the model at this very point."""
+        note_compiled_training()
+        current = None if self.is_armed else self.progress.pass_in_flight(saves_model)
+        position = self.position_later()() if current is None else self._position_at_moment(current)
         warn_of_losses(position)
         return position
+
+    def _position_at_moment(self, current: Pass) -> Position:
+        moment = self.progress.moments[current]
+        position = moment.position()
+        assert position.in_epoch is not None
+        was_left_on_purpose = current.closed and not moment.has_been_interrupted
+        position = replace(
+            position,
+            layout=self.layout,
+            carry_over=self.source.carry_over(),
+            in_epoch=replace(position.in_epoch, closed=was_left_on_purpose, is_latest=False),
+            given_back=current.step - moment.step,
+        )
+        return self.progress.with_observations(position, current)
 
     def step_among_ranks(self, number: int, position: Position) -> LoaderStep:
         """What the other ranks' files of the same save must agree with."""
         if not self.spread.keeps_ranks_in_step() or position.trains is False:
             return LoaderStep(number, 0, 0)
-        return LoaderStep(number, self.progress.joint_steps, position.step if position.is_mid_epoch else 0)
+        moment = self.moment_to_save()
+        joint_steps = self.progress.joint_steps if moment is None else moment.joint_steps
+        return LoaderStep(number, joint_steps, position.step if position.is_mid_epoch else 0)
+
+    def moment_to_save(self) -> Moment | None:
+        """If the rest of a checkpoint has to go back along with the position, as the random state does."""
+        current = self.progress.pass_in_flight(saves_model=True)
+        if current is None or not self.progress.is_training_visible:
+            return None
+        moment = self.progress.moments[current]
+        return moment if not current.closed or moment.has_been_interrupted else None
 
     # Loading
 
@@ -119,6 +150,7 @@ class LoaderCore:
     def resume(self, resume: Resume, registered: Collection[Any] = ()) -> None:
         """Carry out what `decide` has returned."""
         position = resume.position
+        tally.add(resume.bad_samples)
         loaded = Loaded(resume, self.source, self.layout, registered)
         self._to_inherit = loaded
         if not self.progress.is_in_training_loop:  # It may go on, so its sampler and dataset must not change yet.
@@ -127,6 +159,11 @@ class LoaderCore:
         if resume.outcome is Outcome.RESTART:
             warn_inexact(
                 f"The checkpoint does not fit this loader ({resume.reason}), so epoch {position.epoch} starts again."
+            )
+        elif resume.outcome is Outcome.CONTINUE:
+            warn_inexact(
+                f"The checkpoint does not fit this loader ({resume.reason}), so epoch {position.epoch} goes on after "
+                f"step {position.step} of the new data. Its samples may be lost or repeated."
             )
         elif resume.outcome is Outcome.REPLAY:
             warn_inexact(

@@ -101,7 +101,8 @@ class Loaded:
             self.epochs_behind = max(believed - position.next_epoch, 0)
 
     def _is_right(self, asked: int) -> bool:
-        return asked in self.counts or self.step - self._untrained <= asked <= self.step
+        handed_out = self.step + self.position.given_back
+        return asked in self.counts or self.step - self._untrained <= asked <= handed_out
 
     def note_skipped_epoch(self) -> None:
         """The training loop has gone through one by `continue`."""

@@ -44,6 +44,8 @@ class Activity:
     # Compiled code can set a flag and do no more:
     has_compiled_training: bool = False
     has_compiled_update: bool = False
+    is_in_backward: bool = False  # It stays set if that raises.
+    accumulation_step: int | None = None  # `Accelerator.step`, as of the latest `backward` that has returned
     last_pass: EndedPass = field(default_factory=EndedPass)  # the latest one to end
 
 
@@ -58,6 +60,7 @@ def note_training(is_update: bool, is_joint: bool = True) -> None:
             activity.has_compiled_update = True
         return
     activity.has_trained = True
+    activity.is_in_backward = False
     progress.calls[progress.TRAINING] += is_joint
     begun = [each for each in activity.open if each.handed_out]
     fresh = [each for each in begun if each.trained_step != each.step]
@@ -82,9 +85,15 @@ def watch_optimizers() -> None:
 
 def noting_backward(stock: Function) -> Function:
     @functools.wraps(stock)
-    def backward(*args: Any, **kwargs: Any) -> Any:
+    def backward(self: Any, *args: Any, **kwargs: Any) -> Any:
         note_training(is_update=False)
-        return stock(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return stock(self, *args, **kwargs)
+        activity.is_in_backward = True
+        result = stock(self, *args, **kwargs)
+        activity.is_in_backward = False
+        activity.accumulation_step = self.step
+        return result
 
     return backward
 
@@ -244,6 +253,9 @@ class LoopObserver:
             self.totals = self.totals._replace(length=left.step)
 
     # At a save
+
+    def has_seen_training_in(self, opener: Opener) -> bool:
+        return any(known.next.lines == opener.next.lines for known in self._trained)
 
     def as_loop(self) -> Loop:
         loop = replace(self._loop, totals=self.totals)

@@ -5,12 +5,16 @@ data, does a loop count for having gone past one batch. The loaders that `skip_f
 of their original.
 """
 
+import sys
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from ..checkpoint.position import Position, Totals
 from ..messages import warn_once
+from ..sources.bad_samples import tally
+from ..state import rng
+from .in_flight import Moment, graph_nodes
 from .observer import EndedPass, LoopObserver, Training, activity
 from .passes import Pass
 
@@ -24,6 +28,7 @@ class Progress:
         self.latest: Pass | None = None  # the pass that last handed out a batch
         self.trained: Pass | None = None  # the latest one that was trained on
         self.joint_steps = 0  # that all ranks have trained on
+        self.moments: dict[Pass, Moment] = {}  # when each asked for the first batch that it has yet to train on
         self.observer = LoopObserver()
         self._made_at = next(_turns)
         self.closed_at = self._made_at  # orders the loaders by their latest use
@@ -68,11 +73,20 @@ class Progress:
         last = activity.last_pass
         new.follows_steps = last.whole_steps if last.made_at < self._made_at < last.closed_at else 0
         self.observer.note_opening(new.opener, is_nested=any(each.trained_step is not None for each in activity.open))
+        self.moments = {each: moment for each, moment in self.moments.items() if each in (*self.open, self.latest)}
         self.open.append(new)
 
     def advance(self, current: Pass) -> None:
         if current.step and current in self.open:
             self.latest = current
+
+    def note_moment(self, current: Pass) -> None:
+        """The script asks for a batch, and has trained on all that it has had."""
+        position = current.position_later()
+        handling = id(sys.exc_info()[1])
+        self.moments[current] = Moment(
+            next(_turns), current.step, position, rng.capture(), self.joint_steps, graph_nodes(), handling
+        )
 
     def note_training(self, current: Pass, training: Training) -> None:
         self.observer.note_training(current, training)
@@ -142,11 +156,35 @@ class Progress:
         )
         return None
 
+    def pass_in_flight(self, saves_model: bool) -> Pass | None:
+        """The training loop, if a save has to go back to its moment.
+
+        Without the model, a state may be meant for a later save, so only an interruption counts then.
+        """
+        current = self.trained if self.trained in self.open else self.latest
+        if current is None or current not in self.moments or current.exhausted or not self._may_be_trained_on(current):
+            return None
+        moment = self.moments[current]
+        has_trained_since = (current.trained_step or 0) > moment.step and not activity.is_in_backward
+        waiting = current.step - moment.step
+        if has_trained_since or waiting > max(self.observer.window, 1):
+            return None
+        if moment.has_been_interrupted:
+            return current
+        is_unused = waiting == self.observer.window == 1 and graph_nodes() == moment.graph_nodes
+        return current if saves_model and is_unused else None
+
+    def _may_be_trained_on(self, each: Pass) -> bool:
+        if not self.is_training_visible:  # The run may have failed at its very first batch.
+            return each.plan.resume is None and each.epoch == 0 and each.step == 1
+        is_known_loop = each.plan.is_loop or self.observer.has_seen_training_in(each.opener)
+        return each is self.trained or is_known_loop
+
     def with_observations(self, position: Position, of: Pass | None) -> Position:
         observer = self.observer
         trains = bool(observer.trains) if activity.has_trained else observer.trains
         loop = observer.as_loop()
-        position = replace(position, trains=trains, window=observer.window, loop=loop)
+        position = replace(position, trains=trains, window=observer.window, loop=loop, bad_samples=tuple(tally.keys))
         if of is None:
             return position
         waiting = max(position.step - (of.trained_step or of.plan.first_step), 0)

@@ -13,6 +13,8 @@ class ResumeCheck:
         self._position = position
         self._window = window
         self._steps = counts if position.is_mid_epoch else {0}
+        if position.given_back:  # The script may have dropped those batches on purpose.
+            self._steps = self._steps | {position.step + position.given_back}
         self._line = "the script"  # that has opened the latest pass
         self._is_due = position.window > 0  # The saved run was seen to train on this loader.
         self._continued_at = 0  # the step at which a plain loop went on, while the script's cap is not known

@@ -32,6 +32,8 @@ from .passes import Pass, Plan
 
 
 class Spread(Protocol):
+    identity: LoaderIdentity
+
     def layout(self, source: Source) -> Layout: ...
 
     def feed(self, source: Source, lookahead: Lookahead, plan: Plan, drop_last: bool) -> Feed: ...

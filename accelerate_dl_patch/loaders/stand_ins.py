@@ -10,9 +10,8 @@ from collections.abc import Generator, Iterator
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-import torch
-
 from ..state import rng
+from .in_flight import graph_nodes
 from .passes import Pass, StandIns
 
 
@@ -56,16 +55,11 @@ def with_stand_ins(batches: Iterator[Any], current: Pass, wanted: StandIns) -> I
 
 def _is_used(batch: Any, current: Pass) -> Generator[Any, None, bool]:
     """Hands it out. A script that builds a graph on it is not skipping, even if it then drops a loss that is NaN."""
-    graph_nodes = _graph_nodes()
+    before = graph_nodes()
     yield batch
-    if current.first_used_step is None and _graph_nodes() != graph_nodes:
+    if current.first_used_step is None and graph_nodes() != before:
         current.first_used_step = current.step
     return current.trained_step is not None or current.first_used_step is not None
-
-
-def _graph_nodes() -> int:
-    """How many autograd has made in this thread."""
-    return torch.autograd._get_sequence_nr()  # noqa: SLF001  It has no public name.
 
 
 def _again(held: _Held) -> Any:

@@ -47,6 +47,7 @@ def apply(
     timeout: float | None = None,
     on_mismatch: OnMismatch | None = None,
     trust_checkpoint: bool | None = None,
+    skip_errors: int | None = None,
 ) -> None:
     """Patch Accelerate, and `transformers.Trainer` if and when it is imported. Calling it again only sets options.
 
@@ -55,8 +56,10 @@ def apply(
             load begins at the position, and not only the training loop.
         timeout: Seconds to wait for another rank before raising. The default is the process group's timeout.
         on_mismatch: What a load does if a loader would continue in mid-epoch, but its data no longer fits the
-            position. "raise", the default, raises `CheckpointError`; "restart" starts that epoch again.
+            position. "raise", the default, raises `CheckpointError`; "restart" starts that epoch again; "continue"
+            skips as many steps of the new data as stock does.
         trust_checkpoint: Make the first `skip_first_batches` after a load go to the position, whatever its count.
+        skip_errors: Leave out up to this many unreadable samples in the run, and log each. The default is none.
 
     Raises:
         PatchError: The installed Accelerate does not fit. Nothing has been changed.
@@ -64,7 +67,9 @@ def apply(
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}.")
     if on_mismatch not in (None, *get_args(OnMismatch)):
-        raise ValueError(f'on_mismatch is "raise" or "restart", not {on_mismatch!r}.')
+        raise ValueError(f'on_mismatch is "raise", "restart" or "continue", not {on_mismatch!r}.')
+    if skip_errors is not None and (type(skip_errors) is not int or skip_errors < 0):
+        raise ValueError(f"skip_errors is the number of samples that may be left out, such as 100, not {skip_errors!r}.")
     # This comes first, because in a child of `run` the import itself applies the patch, with the options of `run`.
     accelerate = import_module("accelerate")
     if not _installed:
@@ -82,6 +87,8 @@ def apply(
         settings.on_mismatch = on_mismatch
     if trust_checkpoint is not None:
         settings.trust_checkpoint = trust_checkpoint
+    if skip_errors is not None:
+        settings.skip_errors = skip_errors
 
 
 def _patch_accelerate(version: str) -> None:

@@ -12,8 +12,11 @@ from torch.autograd import profiler
 
 from ..checkpoint.position import Padding
 from ..messages import replaying, warn_once
+from ..process import process_rank
 from ..sources.contract import Item, JumpingReader, Reader
+from ..sources.faults import add_note, may_pass
 from ..sources.replay import REPLAY_ADVICE
+from .retries import Retries
 from .transport import Transport
 
 
@@ -50,20 +53,39 @@ class Lookahead:
 
     def fill(self, count: int) -> None:
         while len(self.items) < count and not self.exhausted:
-            assert self.reader is not None
             try:
-                if profiler._is_profiler_enabled:  # noqa: SLF001  torch's. Asking is far quicker than recording.
-                    with profiler.record_function("enumerate(DataLoader)#accelerate_dl_patch"):
-                        item = next(self.reader.items, None)
-                else:
-                    item = next(self.reader.items, None)
+                item = self._read()
             except Exception as error:
-                item = None
-                self.error = error
+                item = self._read_again(error)
             if item is None:
                 self.exhausted = True
             else:
                 self.items.append(item)
+
+    def _read(self) -> Item | None:
+        assert self.reader is not None
+        if not profiler._is_profiler_enabled:  # noqa: SLF001  torch's. Asking is far quicker than recording.
+            return next(self.reader.items, None)
+        with profiler.record_function("enumerate(DataLoader)#accelerate_dl_patch"):
+            return next(self.reader.items, None)
+
+    def _read_again(self, original: Exception) -> Item | None:
+        """If the fault does not pass, this keeps it and returns None."""
+        assert self.reader is not None
+        retries = Retries()
+        error = original
+        while may_pass(error) and self.reader.reopen(self._cursor_read) and retries.pause(error):
+            try:
+                return self._read()
+            except Exception as again:
+                error = again
+        self.error = original if may_pass(error) else error
+        add_note(self.error, f"Rank {process_rank()} has met this error in reading the data.")
+        return None
+
+    @property
+    def _cursor_read(self) -> Any:
+        return self.items[-1].cursor if self.items else self.cursor
 
     def take(self) -> Item:
         item = self.items.popleft()

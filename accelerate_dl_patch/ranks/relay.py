@@ -25,6 +25,7 @@ from .rendezvous import Call, Rendezvous, script_rendezvous
 T = TypeVar("T")
 
 _MOST_KEPT = 8192  # values that not all ranks have taken, as after a pass of rank 0 alone
+_MOST_REPEATED = 64
 _LATEST = "relay/latest"
 _CALLERS = 4
 # A progress bar takes other lines on the ranks that do not show it.
@@ -92,11 +93,14 @@ class _StoreRelay(Relay):
         self._is_first = True
         self._is_from_other_branch = False
         self._is_alone = False
+        self._recent: dict[int, Any] = {}  # for the reads that one rank repeats after a fault
 
     def collective_count(self) -> int:
         return progress.collective_count()
 
     def share(self, number: int, own: T) -> T:
+        if number in self._recent:
+            return self._recent[number]
         if self._is_alone or number > self._last_number or self._board.is_store_gone:
             return own
         shared = None
@@ -104,7 +108,12 @@ class _StoreRelay(Relay):
             shared = self._send(number, own) if self.is_sender else self._receive(number)
         self._is_first = False
         self._is_alone = shared is None
-        return own if shared is None else shared
+        if shared is None:
+            return own
+        self._recent[number] = shared
+        if len(self._recent) > _MOST_REPEATED:
+            del self._recent[next(each for each in self._recent if each)]  # The pass's opening is always repeated.
+        return shared
 
     def _send(self, number: int, value: T) -> T:
         keys = self._board.keys

@@ -7,9 +7,10 @@ scripts call it on the main process alone.
 import functools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,8 @@ from ..checkpoint.samples import without_samples
 from ..checkpoint.stock import check_random_states, numpy_arrays_allowed
 from ..errors import CheckpointError
 from ..loaders.base import Loader
+from ..loaders.core import LoaderCore
+from ..loaders.observer import activity
 from ..messages import script_line, warn_inexact, warn_once
 from ..patches import Function
 from ..process import is_distributed
@@ -46,6 +49,7 @@ class _AcceleratorRun:
     serial: int
     accumulation_step: int | None = None
     rng: RngState | None = None  # Stock's file with it stays on its node, and the rank may not.
+    is_before_stocks_files: bool = False  # whether those two are from before a batch that was given back
 
 
 @dataclass
@@ -90,7 +94,7 @@ class _Registered:
         self._loader = loader
 
     def state_dict(self) -> dict[str, Any]:
-        return stored.to_dict(without_samples(self._loader.patch_core.position()))
+        return stored.to_dict(without_samples(self._loader.patch_core.position(saves_model=True)))
 
     def load_state_dict(self, state: Any) -> None:
         """The position files have the same, and more."""
@@ -128,9 +132,9 @@ def patched_save_state(stock: Function) -> Function:
         notes.loading = None
         folder = _automatic_parent(self) / f"{_PREFIX}{self.save_iteration}" if is_automatic else Path(output_dir)
         cores = {place: loader.patch_core for place, loader in loaders_to_save(self._dataloaders).items()}
-        positions = {place: core.position() for place, core in cores.items()}
+        positions = {place: core.position(saves_model=True) for place, core in cores.items()}
         steps = [core.step_among_ranks(place, positions[place]) for place, core in cores.items()]
-        run = _AcceleratorRun(notes.saves, self.step, rng.capture())
+        run = _run_to_save(self, cores.values())
         save = files.Save(folder, self.process_index, self.num_processes, positions, run, steps)
         if is_automatic:
             _clear_the_way(self, folder)
@@ -148,6 +152,15 @@ def patched_save_state(stock: Function) -> Function:
         return result
 
     return save_state
+
+
+def _run_to_save(accelerator: Accelerator, cores: Iterable[LoaderCore]) -> _AcceleratorRun:
+    serial = _notes(accelerator).saves
+    moment = min(filter(None, (core.moment_to_save() for core in cores)), key=attrgetter("number"), default=None)
+    if moment is None:
+        return _AcceleratorRun(serial, accelerator.step, rng.capture())
+    step = accelerator.step if activity.accumulation_step is None else activity.accumulation_step
+    return _AcceleratorRun(serial, step, moment.rng_state, is_before_stocks_files=True)
 
 
 def _clear_the_way(accelerator: Accelerator, folder: Path) -> None:
@@ -223,8 +236,8 @@ def patched_load_state(stock: Function) -> Function:
 def _locate(accelerator: Accelerator, input_dir: Any) -> tuple[Path, Group, Path | None]:
     """The folder to load, who loads it, and the newest checkpoint after which automatic names have to go on."""
     parent = _automatic_parent(accelerator) if accelerator.project_configuration.automatic_checkpoint_naming else None
-    # Whether one rank's part of the data has changed, so that all start the epoch again, only that rank can tell.
-    must_agree = is_distributed() and (settings.on_mismatch == "restart" or loads.may_others_be_saving())
+    # Whether one rank's part of the data has changed, so that none can go to its position, only that rank can tell.
+    must_agree = is_distributed() and (settings.on_mismatch != "raise" or loads.may_others_be_saving())
     if input_dir is not None:
         folder = Path(os.path.expanduser(input_dir))
         call = Call(f"load at {os.path.basename(script_line())}", loads.LOAD_THE_CHECKPOINT)
@@ -253,7 +266,8 @@ def _go_on_from(accelerator: Accelerator, loading: Loading, random_state: Path) 
     notes.loading = loading if loading.is_waiting else None
     if run.accumulation_step is not None:
         accelerator.step = run.accumulation_step  # A rank that is new has no file of stock's for it.
-    if random_state.exists() and loading.has_own_files:  # Without those, an earlier save may have left it.
+    has_stocks_file = random_state.exists() and loading.has_own_files  # Or else an earlier save has left it.
+    if has_stocks_file and not run.is_before_stocks_files:
         return
     if (rng_state := loading.rng_state(run.rng)) is not None:
         rng.restore(rng_state)

@@ -113,7 +113,7 @@ class Loading:
         incompatible = {
             number: resume.reason
             for (_, number), resume in zip(pairs, resumes, strict=True)
-            if resume and resume.outcome in (Outcome.RESTART, Outcome.SET_ASIDE)
+            if resume and resume.outcome in (Outcome.RESTART, Outcome.CONTINUE, Outcome.SET_ASIDE)
         }
         everyones = {number: reason for own in group.gather(incompatible) for number, reason in own.items()}
         return [

@@ -89,6 +89,12 @@ class Reader(Protocol):
     def complete(self, cursor: Any) -> tuple[Start, Cursor]:
         """What it takes to open the source again at a recent item's `cursor`: the pass's order, and the place in it."""
 
+    def reopen(self, cursor: Any) -> bool:
+        """After `items` has raised: make it go on from the latest item's `cursor`. False if it cannot seek there.
+
+        It gets there as it does at a resume, and costs the model no random draw.
+        """
+
     def caught_up(self, precisely: bool) -> None:
         """A resumed pass has read as far as the saved one had; if `precisely`, no further and in the same layout."""
 

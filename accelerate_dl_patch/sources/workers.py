@@ -5,6 +5,7 @@ each worker a command channel, and lets its state ride back with its batches. A 
 also be iterated in the pool, as torch would iterate it.
 """
 
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,9 +18,14 @@ from torch.utils.data._utils import pin_memory, signal_handling, worker
 from torch.utils.data._utils.worker import WorkerInfo
 
 from ..messages import warn_once
+from ..notices import workers_outliving_notices
+from ..settings import settings
 from ..state import rng
+from .bad_samples import tally
 
 Task = tuple[Any, ...] | None  # a reader's method and its arguments; None passes the turn
+
+_TIME_TO_DIE = 0.5  # seconds from when a process closes its files until it is seen to have ended
 
 
 class Note:
@@ -27,6 +33,7 @@ class Note:
 
     def __init__(self, content: Any) -> None:
         self.content = content
+        self.bad_samples = tally.take_report()
 
 
 class _TaskDataset(Dataset[Any]):
@@ -69,9 +76,11 @@ def start_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
 WORKER_IMPORTS: list[str] = []
 
 
-def _import_first(modules: list[str], init: Callable[[int], None] | None, worker_id: int) -> None:
+def _set_up_worker(modules: list[str], skip_errors: int, init: Callable[[int], None] | None, worker_id: int) -> None:
     for module in modules:
         import_module(module)
+    settings.skip_errors = skip_errors
+    tally.is_in_worker = True
     if init is not None:
         init(worker_id)
 
@@ -80,22 +89,32 @@ def _unchanged(reply: Any) -> Any:
     return reply
 
 
+def _check_alive(processes: list[Any]) -> None:
+    for process in processes:
+        if code := process.exitcode:
+            raise RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly, with {code}.")
+
+
 @contextmanager
 def _raising_deaths(replies: Any) -> Iterator[None]:
     """While we wait for workers. One that dies as it sends leaves half a reply, and only a signal ends that wait."""
     signal_handling._set_worker_pids(id(replies), tuple(process.pid for process in replies._workers))
     try:
-        for process in replies._workers:
-            if code := process.exitcode:
-                raise RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly, with {code}.")
+        _check_alive(replies._workers)
         yield
+    except (EOFError, FileNotFoundError) as error:  # The tensors of a reply are fetched from the worker itself.
+        if not str(error).startswith("Caught "):  # which is how torch passes on an error of the dataset
+            time.sleep(_TIME_TO_DIE)
+            _check_alive(replies._workers)
+        raise
     finally:
         signal_handling._remove_worker_pids(id(replies))
 
 
 def _launch(pool: DataLoader) -> Any:
     """torch's iterator over `pool`, which leaves it to `_raising_deaths` to notice a dead worker."""
-    with _raising_deaths(pool._iterator) if pool._iterator is not None else nullcontext():
+    watching = nullcontext() if pool._iterator is None else _raising_deaths(pool._iterator)
+    with watching, workers_outliving_notices(pool):
         replies: Any = iter(pool)
     if getattr(replies, "_worker_pids_set", False):
         # torch's signal handler would raise a worker's death anywhere, also where no other rank hears of it.
@@ -197,18 +216,22 @@ class Workers:
         if pool is None or self.are_busy:
             self._tasks = _Tasks()
             pool = self._build(_TaskDataset(reader), self._tasks, bare)
-        self._pool = pool if pool.persistent_workers else None
         feed = self._tasks
         feed.current = tasks
+        self._pool = None  # until they have answered, in case one has died since the pass before
         replies = _launch(pool)
+        self._pool = pool if pool.persistent_workers else None
         feed.is_running = True
         try:
             for reply in _awaited(replies):
+                if reply is not None:
+                    tally.receive(reply[1].bad_samples)
                 yield reply
                 if pool.persistent_workers and self.seeding is seeding:  # A nested pass may have put others in place.
                     self._pool, self._tasks = pool, feed
         except Exception:
             self._pool = None
+            self.seeding = seeding  # New workers may take over, and a nested pass may have drawn another.
             raise
         finally:
             feed.is_running = False
@@ -243,6 +266,6 @@ class Workers:
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
-            worker_init_fn=partial(_import_first, WORKER_IMPORTS, init),
+            worker_init_fn=partial(_set_up_worker, WORKER_IMPORTS, settings.skip_errors, init),
             persistent_workers=self.are_persistent and not bare,
         )

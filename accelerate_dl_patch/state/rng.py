@@ -292,15 +292,29 @@ class RngLog:
         self._through = through
         self._entries: deque[LogEntry] = deque(maxlen=length)
         self.earlier = dict(earlier)
+        self._failure: tuple[int, RngState] | None = None
 
     def run(self, number: int, read: Callable[..., T], *args: Any) -> T:
         if Timeline.depth and number in self.earlier:
             restore(self.earlier[number])
         before = capture()
-        result: T = self._through(read, *args)
+        try:
+            result: T = self._through(read, *args)
+        except Exception:
+            self._failure = (Timeline.depth, before)
+            raise
         if (after := capture()) != before:
             self._entries.append((number, differences(before, after)))
         return result
+
+    def take_back_failure(self) -> None:
+        """Undo the draws of a read that has raised. The reads before it can then be repeated in a `Timeline`."""
+        if self._failure is not None:
+            depth, before = self._failure
+            self._failure = None
+            if depth == Timeline.depth:  # Otherwise it has drawn in a timeline that is over.
+                restore(before)
+        self.earlier.update(self._entries)
 
     def since(self, number: int) -> list[LogEntry]:
         return [entry for entry in self._entries if entry[0] >= number]

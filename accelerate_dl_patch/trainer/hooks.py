@@ -1,7 +1,8 @@
 """What is replaced during `Trainer.train`.
 
 The hooks are set on the instance, for the length of `train()`, so that they wrap whatever a subclass overrides. Each
-is a method of `Resuming` or `Saving` with the name of the method that it wraps, and gets that as its first argument.
+is a method of `Resuming`, `Saving` or `Preemption` with the name of the method that it wraps, and gets that as its
+first argument.
 """
 
 import functools
@@ -17,6 +18,7 @@ from ..ranks.board import current_board
 from ..ranks.group import Group
 from ..saving.latest import FIND_THE_LATEST, newest_complete
 from .cutter import BatchCutter
+from .preemption import Preemption
 from .resuming import Resuming
 from .saving import PREFIX, Saving
 
@@ -34,7 +36,8 @@ HOOKS = {
 }
 _NEWER_HOOKS = ("get_resumed_dataloader",)  # which older versions lack
 _CALLED = {"_evaluate": ("trial", "ignore_keys_for_eval")}
-_EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_save")  # of its callback handler
+# Of its callback handler:
+_EVENTS = ("on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end", "on_epoch_end", "on_save")
 
 
 def check(trainer_class: type) -> None:
@@ -54,8 +57,14 @@ def patched_train(stock: Function, cutter: BatchCutter) -> Function:
             newest = newest_complete(Path(self.args.output_dir), PREFIX, group, of_trainer=True)
             resume_from_checkpoint = True if newest is None else str(newest)
         resuming = Resuming(self, cutter)
+        preemption = Preemption(self)
         # The later hooks are the outer ones: the draws are restored before a window notes them.
-        with _hooked(self, Saving(self, resuming)), _hooked(self, resuming):
+        with (
+            _hooked(self, Saving(self, resuming, preemption)),
+            _hooked(self, resuming),
+            _hooked(self, preemption),
+            preemption.listening(),
+        ):
             return stock(self, resume_from_checkpoint, *args, **kwargs)
 
     return train

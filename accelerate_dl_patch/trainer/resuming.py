@@ -174,6 +174,10 @@ class Resuming:
             self._stock_load_rng_state(self._checkpoint)  # also for the devices that only Trainer knows
         if self._rng_state is not None:
             rng.restore(self._rng_state)
+        if self.run is not None and self.run.evaluation_is_due and self._trainer.args.eval_strategy != "no":
+            self._trainer._evaluate(*self._evaluation_arguments)  # It may draw random numbers.
+            self._trainer.control.should_save = False
+            detour.keep()
 
     def _end_saved_epoch(self) -> None:
         """The saved run went on to its callbacks and its evaluation, which may draw random numbers."""

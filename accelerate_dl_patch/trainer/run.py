@@ -18,4 +18,5 @@ class TrainerRun:
     rng: RngState | None = None  # Stock's file with it stays on its node, and the rank may not.
     steps_per_epoch: int | None = None
     surplus: int = 0  # `Override.surplus`
+    evaluation_is_due: bool = False  # as in a checkpoint on a notice, which does not wait for it
     parts_left: int = 0  # micro-batches of the position's last batch that were not trained on, with Ulysses

@@ -21,6 +21,7 @@ from ..ranks.group import Group
 from ..ranks.rendezvous import Call
 from ..ranks.split import all_ranks_reading
 from ..state import rng
+from .preemption import Preemption
 from .resuming import Resuming, lasting_eval_loaders
 from .run import TrainerRun
 
@@ -37,7 +38,8 @@ class _Window(NamedTuple):
 
 
 class Saving:
-    def __init__(self, trainer: Any, resuming: Resuming) -> None:
+    def __init__(self, trainer: Any, resuming: Resuming, preemption: Preemption) -> None:
+        self._preemption = preemption
         self._trainer = trainer
         self._resuming = resuming
         self._window: _Window | None = None
@@ -65,7 +67,7 @@ class Saving:
         return result
 
     def _open_window(self) -> _Window | None:
-        """If batches were read that are in no optimizer step yet. A SIGTERM checkpoint can come then."""
+        """If batches were read that are in no optimizer step yet. A checkpoint on a notice can come then."""
         window = self._window
         return window if window is not None and window.global_step == self._trainer.state.global_step else None
 
@@ -76,7 +78,6 @@ class Saving:
     def save_checkpoint(self, stock: Function, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Nothing is written here, because a subclass may decide not to save."""
         trainer = self._trainer
-        limit = trainer.args.save_total_limit
         self._folder = Path(trainer._get_output_dir(trial=trial), f"{PREFIX}{trainer.state.global_step}")
         try:
             result = stock(model, trial, *args, **kwargs)
@@ -84,7 +85,6 @@ class Saving:
                 self._finish()
             return result
         finally:
-            trainer.args.save_total_limit = limit
             self._folder = self._save = None
 
     def save_model(self, stock: Function, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +98,6 @@ class Saving:
         stock(output_dir)
         if self._save is not None:
             self._finish()
-        if self._is_preempted() and self._folder is not None:
-            self._trainer.args.save_total_limit = None  # until `save_checkpoint` returns
 
     def on_save(self, stock: Function, *args: Any) -> Any:
         before = torch.get_rng_state()
@@ -110,12 +108,6 @@ class Saving:
                 "resumes from it gets other draws. No sample is lost. To be exact, do that work in on_step_end."
             )
         return control
-
-    def _is_preempted(self) -> bool:
-        """SIGTERM finds each rank at another point of the step. None can wait for the rest, so none may delete."""
-        trainer = self._trainer
-        stops = getattr(trainer.args, "enable_jit_checkpoint", False) and trainer.control.should_training_stop
-        return stops and trainer.state.global_step < trainer.state.max_steps
 
     def _begin(self, folder: Path) -> None:
         loader = self._resuming.loader
@@ -132,7 +124,7 @@ class Saving:
         self._save.begin()
         # A callback may have asked for this save on one rank alone.
         call = Call(f"save {run.serial}", "save the checkpoint")
-        self._group = Group() if self._is_preempted() else Group.of_those_who_come(call)
+        self._group = Group.of_those_who_come(call)
 
     def _finish(self) -> None:
         save = self._save
@@ -158,6 +150,7 @@ class Saving:
             processes=self._trainer.accelerator.num_processes,
             samples=samples,
             epoch_end_is_due=position.finished and window is None and not self._has_ended_epoch,
+            evaluation_is_due=self._preemption.has_saved and window is None and self._trainer.control.should_evaluate,
             window_rng=window and window.rng_state,
             evaluation=not_yet_loaded | evaluation,
             rng=rng.capture(),

@@ -104,5 +104,5 @@ def _options() -> "dict[str, Any]":
     for word in os.environ.get("ACCELERATE_DL_PATCH_OPTIONS", "").split(","):
         name, _, value = word.partition("=")
         if name:
-            options[name] = value or True
+            options[name] = int(value) if value.isdecimal() else value or True
     return options

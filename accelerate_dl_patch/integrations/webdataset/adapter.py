@@ -37,6 +37,7 @@ _MIXES = {
 
 class WebDatasetAdapter(ResizableAdapter):
     counts_epochs = True
+    can_be_reopened = True
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)

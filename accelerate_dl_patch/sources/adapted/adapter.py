@@ -34,6 +34,8 @@ class LoaderAdapter:
     #: Whether the states only speed up a replay. The loader's attributes are then restored as if it had no state, and
     #: a position that holds no state is replayed with the usual warning.
     may_replay = False
+    #: Whether one rank alone may call `restore` and `iterate` in the middle of a pass, to get over a passing fault.
+    can_be_reopened = False
     #: The loader's own methods that save or restore, if they have other names. They warn after a look-ahead.
     state_methods: tuple[str, ...] = ()
     #: Whether a state may contain samples, as a shuffle buffer's does. If so, it is kept out of uploads to the Hub.

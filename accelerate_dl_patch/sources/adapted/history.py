@@ -4,9 +4,10 @@ Libraries count epochs in many places, and their states from after an epoch's en
 the adapter cannot name the state from which the next pass starts, an earlier one is kept, with the reads that followed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...checkpoint.states import AdaptedHistory
 from ...messages import warn_once
+from ...notices import workers_outliving_notices
 from ...state import rng
 from ...state.attributes import ChangedAttributes
 from ...state.snapshot import Snapshot
@@ -70,6 +72,28 @@ class History:
     def read(self, function: Callable[..., Any], *args: Any) -> Any:
         """For each call in which the loader may change its attributes."""
         return self._attributes.read(function, *args) if self._attributes else function(*args)
+
+    def iterate(self) -> Iterator[Any]:
+        """Begin a pass over the loader. A library starts its workers either now or at the first batch."""
+        with workers_outliving_notices(self._inner):
+            batches = only_next(self._adapter.iterate())
+
+        def first() -> Iterator[Any]:
+            with workers_outliving_notices(self._inner):
+                taken = list(islice(batches, 1))
+            while taken:
+                yield taken.pop()
+
+        return chain(first(), batches)
+
+    @contextmanager
+    def keeping_generator(self) -> Iterator[None]:
+        """For a seek in the middle of a run, which may draw from the loader's generator."""
+        state = rng.generator_bytes(self._generator) if self._generator else None
+        try:
+            yield
+        finally:
+            self._restore_generator(state)
 
     def capture(self) -> AdaptedHistory:
         between = self._between
@@ -167,7 +191,7 @@ class History:
 
     def _read_pass(self, epoch: int, reads: int | None, set_epoch: Callable[[int], None]) -> None:
         set_epoch(epoch)
-        for _ in islice(only_next(self._adapter.iterate()), reads):
+        for _ in islice(self.iterate(), reads):
             pass
 
     def caught_up(self) -> None:

@@ -3,7 +3,7 @@
 A place is the latest snapshot of its state that is safe to resume from, and the batches since (see `../replay.py`).
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class AdaptedReader(ContinuingReader):
         target: AdaptedPlace,
         log: rng.RngLog,
         record: PassRecord,
+        replay: Callable[[AdaptedHistory, Snapshot | None], rng.RngState | None],
         launch: rng.RngState | None = None,
     ) -> None:
         self._adapter = adapter
@@ -42,6 +43,7 @@ class AdaptedReader(ContinuingReader):
         self._start = start
         self._log = log
         self._record = record
+        self._replay = replay  # `History.replay`, for this pass
         self._launch = launch
         has_state = adapter.has_state()
         self._every = adapter.snapshot_every if has_state else None
@@ -61,26 +63,39 @@ class AdaptedReader(ContinuingReader):
         self.facts = PassFacts(
             has_reads_to_repeat and lacks_state, has_lost_the_order=was_resharded and not request.seek
         )
-        self.items = self._read(target)
+        self.items = self._read(target, self._reach)
 
     def _reach(self, target: AdaptedPlace) -> Iterator[Any]:
         """The loader's batches after `target`. It has been restored to the target's snapshot."""
         if self._launch is None:
-            batches = only_next(self._adapter.iterate())
+            batches = self._history.iterate()
         else:
             with rng.Timeline(self._launch).active():
-                batches = started(only_next(self._adapter.iterate()))
+                batches = started(self._history.iterate())
         for count in repeated_reads(target.batches - target.snapshot_at, "batch", self.facts.replays):
             if self._log.run(target.snapshot_at + count, next, batches, _END) is _END:
                 raise ended_early(target.snapshot_at + count, target.batches, "batches")
         return batches
 
-    def _read(self, target: AdaptedPlace) -> Generator[Item, None, None]:
+    def reopen(self, cursor: _AdaptedMark) -> bool:
+        if not self._adapter.can_be_reopened or cursor.place.snapshot is None:
+            return False
+        self._log.take_back_failure()
+        self._first = cursor.place.snapshot_at
+        self.items = self._read(cursor.place, self._reach_again)
+        return True
+
+    def _reach_again(self, target: AdaptedPlace) -> Iterator[Any]:
+        with rng.Timeline(rng.capture()).active(), self._history.keeping_generator():
+            self._launch = self._replay(self._start, target.snapshot)
+            return self._reach(target)
+
+    def _read(self, target: AdaptedPlace, reach: Callable[[AdaptedPlace], Iterator[Any]]) -> Generator[Item, None, None]:
         if target.is_end:
             return
         adapter = self._adapter
         record = self._record
-        batches = self._reach(target)
+        batches = reach(target)
         count, snapshot_at, snapshot, _ = target
         first = self._first
         remainder_later = adapter.remainder_later if isinstance(adapter, ResizableAdapter) else None

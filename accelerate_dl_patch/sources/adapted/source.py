@@ -74,19 +74,18 @@ class AdaptedSource(Source):
         target = self._target(request)
         earlier_rng_state = request.cursor.rng_log if request.resume and request.resume.exact else ()
         log = rng.RngLog(LOGGED_READS * 2 + request.read_ahead, earlier_rng_state, self._history.read)
+        set_epoch = partial(self.set_epoch, reach=request.reach)
+        replay = partial(self._history.replay, epoch=request.epoch, set_epoch=set_epoch)
+        reader = partial(AdaptedReader, self._adapter, self._history, request)
         if start is not None and target.is_end:
             # This rank was exhausted before the others. `restore` has set the next pass.
-            return AdaptedReader(self._adapter, self._history, request, start, target, log, PassRecord(request.epoch))
+            return reader(start, target, log, PassRecord(request.epoch), replay)
 
         restores = start is not None or self._inherited
         start = start or self.carry_over()
         self._inherited = False
-        launch = None
-        if restores:
-            set_epoch = partial(self.set_epoch, reach=request.reach)
-            launch = self._history.replay(start, target.snapshot, request.epoch, set_epoch)
-        record = self._history.begin(start, request.epoch)
-        return AdaptedReader(self._adapter, self._history, request, start, target, log, record, launch)
+        launch = replay(start, target.snapshot) if restores else None
+        return reader(start, target, log, self._history.begin(start, request.epoch), replay, launch)
 
     def _target(self, request: OpenRequest) -> AdaptedPlace:
         """Where the pass has to begin."""

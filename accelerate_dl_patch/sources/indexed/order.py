@@ -332,6 +332,9 @@ class Dealer:
             self._per_step = 1 if self._split else self._share.count  # batches
         self.head = order.first(self._per_step)
 
+    def first_indices(self) -> list[Any]:
+        return list(self.head) if self._flat else [index for batch in self.head for index in batch]
+
     def deal(self) -> Dealt | None:
         share = self._share
         entries = self.order.take(self._per_step)

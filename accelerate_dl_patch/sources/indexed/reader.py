@@ -5,7 +5,6 @@ Most map-style datasets have no state, but reading may still move a generator or
 changes with each batch, so that a resume can go on from them.
 """
 
-from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,8 +20,14 @@ from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
 from .. import epochs
 from ..contract import Item, JumpingReader, OpenRequest, PassFacts
+from ..faults import add_note
 from ..workers import Note, Task, Workers, pinner
+from .deals import Deal, Deals
+from .loading import describe, load_at_once, load_each
 from .order import Dealer, OneByOne, Samplers
+
+
+Spares = list[Any] | None  # indices to pad with if a whole batch is left out; None if the step can be left out too
 
 
 class DatasetState:
@@ -63,11 +68,13 @@ class Fetcher:
         self._is_single = isinstance(Samplers(loader).own, OneByOne)
         self._collects = loader.batch_sampler is not None
 
-    def open_in_worker(self, epoch: int, reach: epochs.Reach, snapshot: Snapshot | None) -> None:
+    def open_in_worker(self, epoch: int, reach: epochs.Reach, snapshot: Snapshot | None, spares: Spares) -> None:
         epochs.set_dataset_epoch(self.dataset, epoch, reach)  # A persistent worker has its own copy.
-        self.open(snapshot)
+        self.open(snapshot, spares)
 
-    def open(self, snapshot: Snapshot | None) -> None:
+    def open(self, snapshot: Snapshot | None, spares: Spares) -> None:
+        self._spares = spares
+        self.left_out: tuple[int, ...] = ()  # the places of the latest batch's bad samples
         self._in_worker = get_worker_info() is not None
         self._getitems = getattr(self.dataset, "__getitems__", None)
         self._batches = 0
@@ -107,15 +114,39 @@ class Fetcher:
         return batch
 
     def _load(self, indices: Any) -> Any:
+        left_out: list[int] = []
+        samples = self._samples(indices, left_out)
+        self.left_out = tuple(left_out)
+        if left_out and len(left_out) == len(indices):
+            if self._spares is None:
+                return None
+            samples = self._padding(self._spares)
+        try:
+            return self._collate(samples[0] if self._is_single else samples)
+        except Exception as error:
+            add_note(error, f"The batch has the indices {describe(indices)}.")
+            raise
+
+    def _samples(self, indices: Any, left_out: list[int]) -> Any:
         dataset = self.dataset
-        if self._is_single:
-            return self._collate(dataset[indices[0]])
-        if not self._collects:
-            return self._collate(dataset[indices])
-        return self._collate(self._getitems(indices) if self._getitems else [dataset[index] for index in indices])
+        if self._is_single or (self._collects and not self._getitems):
+            return load_each(dataset, indices, left_out)
+        return load_at_once(self._getitems if self._collects else dataset.__getitem__, dataset, indices, left_out)
+
+    def _padding(self, spares: list[Any]) -> Any:
+        """One sample, for a rank whose whole batch is left out, and which has to take the step with the others."""
+        for index in spares:
+            left_out: list[int] = []
+            samples = self._samples([index], left_out)
+            if not left_out:
+                return samples
+        raise RuntimeError(
+            f"No sample of a batch can be read, nor any of the epoch's first, {describe(spares)}, so this rank has "
+            "nothing to take its step with. Remove those samples from the dataset."
+        )
 
     def load_and_report(self, indices: Any) -> tuple[Any, Note]:
-        return self.load(indices), Note(self.snapshot_if_needed())
+        return self.load(indices), Note((self.snapshot_if_needed(), self.left_out))
 
 
 # Samples so far, their checksum, the fetchers' snapshots, and whose turn it is. A plain tuple is quickest to make.
@@ -139,15 +170,20 @@ class IndexedReader(JumpingReader):
         dealer: Dealer,
         start: IndexedStart,
         order_log: rng.RngLog,
+        needs_padding: bool,
     ) -> None:
+        """`needs_padding` if a whole batch may be left out, in a step that other ranks take."""
         self._loader = loader
         self._fetcher = fetcher
         self._fetching = fetching
         self._dealer = dealer
+        self._deals = Deals(dealer)
+        self._at_top: tuple[Snapshot, Snapshot] | None = None  # of the fetcher, with and without the dataset's state
         self._start = start
         self._order_log = order_log
         samplers = Samplers(loader)
         self._counts_rows = not isinstance(samplers.own, OneByOne)  # Else one index may stand for any number of rows.
+        self._spares = dealer.first_indices() if needs_padding else None
         self.on_catching_up: Callable[[bool], None] | None = None
         self.facts = PassFacts(shared_order=fingerprint(list(dealer.head)) if samplers.share().count > 1 else None)
 
@@ -158,53 +194,68 @@ class IndexedReader(JumpingReader):
         self._fetching.snapshots = restored or self._start.workers or blank
         order = self._dealer.order
         self.cursor = (order.samples, order.checksum, self._fetching.snapshots, turn)
-        if self._loader.num_workers:
-            self.items = self._from_workers(request, restored or blank, turn)
-        else:
-            self.items = self._from_here(restored or blank)
+        self._request = request
+        self._read_from(self.cursor, restored or blank)
+
+    def _read_from(self, cursor: _IndexedMark, restored: Snapshots) -> None:
+        _, _, snapshots, turn = cursor
+        has_workers = self._loader.num_workers > 0
+        self.items = self._from_workers(restored, turn, snapshots) if has_workers else self._from_here(restored)
+
+    def reopen(self, cursor: _IndexedMark) -> bool:
+        """The sampler is left where it is. Only the loading is done again."""
+        if self._deals.has_failed:
+            return False
+        _, _, snapshots, _ = cursor
+        self._read_log.take_back_failure()
+        self._read_from(cursor, (self._at_top[0],) if self._at_top else snapshots)
+        return True
 
     def _from_here(self, restored: Snapshots) -> Generator[Item, None, None]:
         fetcher = self._fetcher
-        order = self._dealer.order
         pin = pinner(self._loader)
-        fetcher.open(restored[0])
-        # Only the first batch shows whether reading changes anything that the epoch's start has to hold.
-        at_top = None if order.samples else (fetcher.snapshot(with_dataset=True), fetcher.snapshot(with_dataset=False))
-        while (dealt := self._dealer.deal()) is not None:
-            indices, valid_fraction = dealt
-            batch = self._read_log.run(order.samples, fetcher.load, indices)
+        fetcher.open(restored[0], self._spares)
+        if not self._dealer.order.samples:
+            self._at_top = (fetcher.snapshot(with_dataset=True), fetcher.snapshot(with_dataset=False))
+        for deal in self._deals:
+            batch = self._read_log.run(deal.samples, fetcher.load, deal.indices)
+            self._deals.pending.popleft()
             snapshots = self._fetching.snapshots = (fetcher.snapshot_if_needed(),)
-            if at_top is not None:
-                with_dataset, without = at_top
+            if self._at_top is not None:  # Only now does it show whether reading changes the dataset's state.
+                with_dataset, without = self._at_top
                 self._start = replace(self._start, workers=(with_dataset if fetcher.moves else without,))
-                at_top = None
-            rows = len(indices) if self._counts_rows else None
-            yield Item(
-                pin(batch) if pin else batch, rows, valid_fraction, (order.samples, order.checksum, snapshots, 0)
-            )
+                self._at_top = None
+            if item := self._item(deal, pin(batch) if pin else batch, fetcher.left_out, snapshots, 0):
+                yield item
 
-    def _from_workers(self, request: OpenRequest, restored: Snapshots, turn: int) -> Generator[Item, None, None]:
+    def _from_workers(self, restored: Snapshots, turn: int, snapshots: Snapshots) -> Generator[Item, None, None]:
         fetching = self._fetching
-        order = self._dealer.order
-        requested: deque[tuple[int | None, float | None, int, int]] = deque()
+        request = self._request
 
         def tasks() -> Generator[Task, None, None]:
-            yield from (("open_in_worker", request.epoch, request.reach, snapshot) for snapshot in restored)
+            yield from (("open_in_worker", request.epoch, request.reach, each, self._spares) for each in restored)
             yield from [None] * turn
-            while (dealt := self._dealer.deal()) is not None:
-                indices, valid_fraction = dealt
-                requested.append(
-                    (len(indices) if self._counts_rows else None, valid_fraction, order.samples, order.checksum)
-                )
-                yield "load_and_report", indices
+            yield from (("load_and_report", deal.indices) for deal in self._deals)
 
         worker = turn
-        _, _, snapshots, _ = self.cursor  # A nested pass writes to `fetching` too.
         for batch, note in filter(None, fetching.workers.run(self._fetcher, tasks())):
-            rows, valid_fraction, samples, checksum = requested.popleft()
-            snapshots = fetching.snapshots = (*snapshots[:worker], note.content, *snapshots[worker + 1 :])
+            deal = self._deals.pending.popleft()
+            snapshot, left_out = note.content
+            snapshots = fetching.snapshots = (*snapshots[:worker], snapshot, *snapshots[worker + 1 :])
             worker = (worker + 1) % self._loader.num_workers
-            yield Item(batch, rows, valid_fraction, (samples, checksum, snapshots, worker))
+            if item := self._item(deal, batch, left_out, snapshots, worker):
+                yield item
+
+    def _item(self, deal: Deal, batch: Any, left_out: tuple[int, ...], snapshots: Snapshots, turn: int) -> Item | None:
+        """None if the whole step is left out."""
+        rows = len(deal.indices) if self._counts_rows else None
+        valid_fraction = deal.valid_fraction
+        if left_out:
+            kept, valid_fraction = deal.without(left_out)
+            if not kept and self._spares is None:
+                return None
+            rows = rows and max(kept, 1)
+        return Item(batch, rows, valid_fraction, (deal.samples, deal.checksum, snapshots, turn))
 
     def complete(self, cursor: _IndexedMark) -> tuple[IndexedStart, IndexedCursor]:
         samples, checksum, snapshots, turn = cursor

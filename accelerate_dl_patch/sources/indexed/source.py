@@ -167,6 +167,14 @@ class IndexedSource(Source):
         self._inherited = False
         return reader
 
+    def _reader(self, dealer: Dealer, start: IndexedStart, order_log: rng.RngLog) -> IndexedReader:
+        needs_padding = settings.skip_errors > 0 and not self._reads_whole_steps()
+        return IndexedReader(self.loader, self._fetcher(), self._fetching, dealer, start, order_log, needs_padding)
+
+    def _reads_whole_steps(self) -> bool:
+        layout = self.layout()
+        return layout.world == 1 and layout.elastic
+
     def _open_anew(self, request: OpenRequest, order_log: rng.RngLog) -> IndexedReader:
         workers = self._fetching.workers
         start = IndexedStart(
@@ -179,9 +187,9 @@ class IndexedSource(Source):
         self._samplers.begin_reading()
         dealer = self._new_dealer(start, order_log)
         start = replace(start, seeding=workers.seeding)
-        reader = IndexedReader(self.loader, self._fetcher(), self._fetching, dealer, start, order_log)
+        reader = self._reader(dealer, start, order_log)
         are_new = self._inherited or workers.are_busy
-        reader.open(request, start.workers if are_new else (), 0, rng.RngLog(request.read_ahead))
+        reader.open(request, start.workers if are_new else (), 0, rng.RngLog(LOGGED_READS + request.read_ahead))
         return reader
 
     def _open_again(self, request: OpenRequest, order_log: rng.RngLog) -> IndexedReader:
@@ -201,9 +209,9 @@ class IndexedSource(Source):
             seed = hash((cursor.samples, request.epoch, Samplers(self.loader).share().index)) % 2**32
             start = replace(start, seeding=rng.generator_bytes(torch.Generator().manual_seed(seed)), workers=())
         self._fetching.workers.reset(start.seeding)
-        reader = IndexedReader(self.loader, self._fetcher(), self._fetching, dealer, start, order_log)
+        reader = self._reader(dealer, start, order_log)
         reader.on_catching_up = lambda precisely: self._catch_up(resume, rewound, precisely)
-        read_log = rng.RngLog(request.read_ahead, cursor.read_log if resume.exact else ())
+        read_log = rng.RngLog(LOGGED_READS + request.read_ahead, cursor.read_log if resume.exact else ())
         if request.seek and resume.exact:
             reader.open(request, cursor.workers, cursor.turn, read_log)
         else:
@@ -308,5 +316,8 @@ def _starts_over(resume: Resume) -> bool:
     cause = "The sampler's order depends on the batch size or on the ranks, so the rest of this epoch cannot be found."
     if settings.on_mismatch == "raise":
         raise CheckpointError(f"{cause} {REMEDY}")
+    if settings.on_mismatch == "continue":
+        warn_inexact(f"{cause} It goes on in the new order, so samples may be lost or repeated.")
+        return False
     warn_inexact(f"{cause} The epoch starts again.")
     return True

@@ -44,6 +44,8 @@ class StreamCopy:
         self._samples: Iterator[Any] = iter(())
         self._epoch = 0
         self._trusted = True
+        self._start: Snapshot | None = None  # of the latest pass
+        self._at_top: Snapshot | None = None  # the dataset's own state then
 
     def open(self, epoch: int, setup: PipeSetup | None, target: WorkerState, restore: bool) -> None:
         """Begin a pass at the snapshot before `target`. With `restore`, it first takes on `target.start`."""
@@ -57,8 +59,23 @@ class StreamCopy:
             self._inherit(inherited, walk_to_end=target.snapshot is None)
             if inherited.is_taken_over:
                 start = freeze(replace(thaw(self.carry_over(), WorkerSnapshot), ending=inherited.ending))
+        if target.snapshot is None and self._traits.goes_on_from_its_end and not self.own_rng:
+            self._at_top = self._snapshot_at_top()
+        self._start = start
         self.attributes.begin_reading()
         self._begin(epoch, setup, target._replace(start=start))
+
+    def _snapshot_at_top(self) -> Snapshot | None:
+        """A state may not be ready before the first sample, so this one serves only a retry of the first batch."""
+        state = Declared(self.dataset).state()
+        return None if state is None else Snapshot(state)
+
+    def before_retry(self, target: WorkerState) -> WorkerState:
+        """Undo what a failed read has done to a copy that, unlike a worker's, is not made anew."""
+        self._samples = iter(())  # Its `finally` has to run before a state is loaded.
+        if target.snapshot is None and self._at_top is not None:
+            self._kind.load_state(self.dataset, self._at_top.thaw())
+        return target._replace(start=target.start or self._start)
 
     def _begin(self, epoch: int, setup: PipeSetup | None, target: WorkerState) -> None:
         epochs.set_dataset_epoch(self.dataset, epoch, self.reach)

@@ -4,7 +4,9 @@ A resume opens each worker at its snapshot, lets it read up to the position, and
 """
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain, cycle, islice
 from typing import Any
 
@@ -22,6 +24,8 @@ from .worker import SeekTarget, StreamWorker, WorkerReport, updated
 WorkerCall = tuple[int, str, Any]  # a worker's number, a task of `StreamWorker`, and its argument
 RunTasks = Callable[[Generator[WorkerCall, None, None]], Generator[Any, None, None]]  # It replies in order.
 _StreamMark = tuple[tuple[WorkerState, ...], int]  # each worker's state, and whose turn it is
+# Not a bound method, because a cycle would keep persistent workers alive after their loader has gone.
+_Read = Callable[["StreamReader"], Generator[Item, None, None]]
 
 _CATCH_UP_BATCHES = 8  # per task, so that the progress bar moves and the loader's timeout holds
 
@@ -46,6 +50,7 @@ class StreamReader(Reader):
         per_batch: int,
         log: rng.RngLog,
         facts: PassFacts,
+        seeks: bool,
     ) -> None:
         """`template` gives the first turn, and what this pass's cursors say of other hardware."""
         self._start = start
@@ -55,28 +60,62 @@ class StreamReader(Reader):
         self.cursor = (tuple(target.state for target in targets), template.turn)
         self.on_catching_up: Callable[[bool], None] | None = None
         self.on_end: Callable[[Snapshots], None] | None = None
-        self._batches_behind = 0
-        replays = False
-        for target in targets:
-            state = target.state
-            size = target.old_share.total if target.old_share else per_batch
-            self._batches_behind = max(self._batches_behind, -((state.snapshot_at - state.samples) // size))
-            replays |= state.samples >= size and state.snapshot is None
-        self.facts = replace(facts, replays=replays)
+        self.starts: Snapshots = ()  # that workers which have to be replaced had inherited from the epoch before
+        self._per_batch = per_batch
+        self._seeks = seeks
+        self._turn = template.turn
+        self._has_opened = False
+        self._rng_at_opening: rng.RngState | None = None
+        self.facts = replace(facts, replays=self._replays(targets))
+
+    def _size_in(self, target: SeekTarget) -> int:
+        return target.old_share.total if target.old_share else self._per_batch
+
+    def _replays(self, targets: list[SeekTarget]) -> bool:
+        return any(each.state.samples >= self._size_in(each) and each.state.snapshot is None for each in targets)
+
+    @property
+    def _batches_behind(self) -> int:
+        behind = (-((each.state.snapshot_at - each.state.samples) // self._size_in(each)) for each in self._targets)
+        return max(behind, default=0)
 
     def read_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> None:
         """With a single worker, which shares the training process's generators."""
-        self.items = self._from_here(worker, pin)
+        self._read: _Read = partial(StreamReader._from_here, worker=worker, pin=pin)
+        self.items = self._read(self)
 
     def read_through(self, run: RunTasks, is_persistent: bool) -> None:
-        self.items = self._from_workers(run, is_persistent)
+        self._read = partial(StreamReader._from_workers, run=run, is_persistent=is_persistent)
+        self.items = self._read(self)
+
+    def reopen(self, cursor: _StreamMark) -> bool:
+        states, turn = cursor
+        targets = [self._target_at(number, state) for number, state in enumerate(states)]
+        has_state = self._seeks or any(state.snapshot for state in states)
+        if not has_state or self._replays(targets):
+            return False
+        self._targets = targets
+        self._turn = turn
+        self._log.take_back_failure()
+        self.items = self._read(self)
+        return True
+
+    def _target_at(self, number: int, state: WorkerState) -> SeekTarget:
+        target = self._targets[number]
+        if state.start is None and number < len(self.starts):
+            state = state._replace(start=self.starts[number])
+        old_share = target.old_share if state.snapshot is target.state.snapshot else None
+        return target._replace(state=state, restore=True, old_share=old_share, is_retry=True)
 
     def _from_here(self, worker: StreamWorker, pin: Callable[[Any], Any] | None) -> Generator[Item, None, None]:
         stream = worker.stream
-        worker.open(self._targets[0])
-        for _ in repeated_reads(self._batches_behind, "batch", self.facts.replays):
-            self._log.run(stream.state.samples, worker.catch_up)
-        self.cursor = ((stream.state,), 0)
+        was_open = self._rng_at_opening
+        self._rng_at_opening = was_open or rng.capture()
+        with rng.Timeline(was_open).active() if was_open else nullcontext():
+            worker.open(self._targets[0])
+            for _ in repeated_reads(self._batches_behind, "batch", self.facts.replays):
+                self._log.run(stream.state.samples, worker.catch_up)
+        self._note_opening(((stream.state,), 0))
         while (read := self._log.run(stream.state.samples, worker.read)) is not None:
             yield Item(pin(read.batch) if pin else read.batch, read.rows, read.valid_fraction, ((stream.state,), 0))
 
@@ -91,13 +130,19 @@ class StreamReader(Reader):
             states = [WorkerState()] * count
             for _ in chain(["opening"], repeated_reads(rounds, unit, self.facts.replays)):
                 states = [updated(state, next(replies)[1].content.news) for state in states]
-            self.cursor = (tuple(states), self._template.turn)
+            self._note_opening((tuple(states), self._turn))
             yield from self._batches(replies, states)
         finally:
             replies.close()
 
+    def _note_opening(self, cursor: _StreamMark) -> None:
+        """The workers' own states are fuller than their targets. A retry opens them further on."""
+        if not self._has_opened:
+            self.cursor = cursor
+        self._has_opened = True
+
     def _turns(self) -> Iterator[int]:
-        return islice(cycle(range(len(self._targets))), self._template.turn, None)
+        return islice(cycle(range(len(self._targets))), self._turn, None)
 
     def _calls(self, rounds: int, is_persistent: bool) -> Generator[WorkerCall, None, None]:
         for number, target in enumerate(self._targets):

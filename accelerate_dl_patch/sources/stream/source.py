@@ -102,6 +102,7 @@ class StreamSource(Source):
             self._open_without_reading()
             return None
         self._inherited |= self._workers.are_busy  # New ones begin as those began their pass.
+        starts = self._carry_overs if self._workers.carry_on else ()
         cursor: StreamCursor | None = request.cursor
         has_lost_the_order = cursor is not None and cursor.shards is not None and not request.seek
         if has_lost_the_order:
@@ -125,7 +126,8 @@ class StreamSource(Source):
         facts = PassFacts(
             seeking_note=shape.description.seeking_note, shared_order=order, has_lost_the_order=has_lost_the_order
         )
-        reader = StreamReader(start, targets, saved, batching.share.total, log, facts)
+        reader = StreamReader(start, targets, saved, batching.share.total, log, facts, self.traits.seeks)
+        reader.starts = starts
         self._choose_who_reads(reader, request, saved, batching, setup)
         return reader
 
@@ -236,6 +238,7 @@ class StreamSource(Source):
     def _run_virtual_workers(
         self, virtual_workers: VirtualWorkers, seeding: bytes | None, calls: Generator[WorkerCall, None, None]
     ) -> Generator[Any, None, None]:
+        virtual_workers.forget()
         self._workers.reset(None)  # The next epoch starts its own, as a fresh run does.
         if self.loader.num_workers:
             processes = Workers(self.loader)

@@ -42,6 +42,10 @@ class VirtualWorkers:
         self._by_number: dict[int, _VirtualWorker] = {}
         self._fresh_collator = recipe.batching.effects.capture(own_rng=False)
 
+    def forget(self) -> None:
+        """After a fault. Each is made again at its next task."""
+        self._by_number = {}
+
     def task(self, number: int, name: str, argument: Any) -> Any:
         """Run a task of `StreamWorker` for one virtual worker."""
         if number not in self._by_number:

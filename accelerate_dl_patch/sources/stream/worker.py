@@ -42,6 +42,7 @@ class SeekTarget(NamedTuple):
     restore: bool  # whether the copy has yet to take on `state.start`
     old_share: Share | None = None  # with which the samples after the snapshot were read, if that was another
     reach: Reach = Reach.AS_STOCK
+    is_retry: bool = False  # whether the pass has been open before, and has raised
 
 
 class Batch(NamedTuple):
@@ -74,6 +75,8 @@ class StreamWorker:
         effects.look_again()
         self.stream.own_rng = self._own_rng or get_worker_info() is not None
         self.stream.reach = target.reach
+        if target.is_retry:
+            target = target._replace(state=self.stream.before_retry(target.state))
         self._in_common_order(0, partial(self.stream.open, target.epoch, target.setup, target.state, target.restore))
         effects.begin_reading()
         self._target = target
