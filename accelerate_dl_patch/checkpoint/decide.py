@@ -52,6 +52,7 @@ class Resume:
     position: Position
     is_stateful: bool  # whether a plain loop goes on there, as a stateful loader's does; if not, only a skip does
     reason: str | None = None  # why the resume is not exact
+    edits: str | None = None  # of the pipeline, which its source follows
     exact: bool = False  # whether this rank saved the position and reads as it did, so that random draws go on too
     borrowed: bool = False  # whether another rank saved it, in which case it is not `exact`
     same_data: bool = True  # False only between epochs, where the data may change
@@ -166,7 +167,8 @@ def _inside_epoch(resume: Resume, saved: Saved, before: Layout, layout: Layout, 
     resharder = policy.resharder
     is_stuck = bool(changes) and not (resharder and resharder.can_reshard(before, layout))
     # With other ranks, each one's data is bound to differ, so the world size is the cause to name.
-    if not (is_stuck and "world" in changes and before.kind == layout.kind):
+    blames_the_world = is_stuck and "world" in changes and before.kind == layout.kind
+    if not (blames_the_world or layout.has_other_mix_than(before)):  # `Source.check` sees to an edited mixture.
         _check_same_data(before, layout)
     described = ", ".join(changes.values())
     if is_stuck:

@@ -5,7 +5,7 @@ layout with the present one, to learn whether the position still fits.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 # `Layout.kind`. For another library's loader it is the name of that loader's class.
 INDEXED = "indexed"
@@ -22,6 +22,13 @@ UNRECORDED = "not recorded"  # The likeliest of the `possible_splits` is taken f
 
 # The key in `Layout.settings` for the workers of a loader that has them inside its pipeline, as a list of numbers.
 WORKERS = "workers"
+
+
+class Pipeline(NamedTuple):
+    """Of a stream whose steps are known."""
+
+    outlines: tuple[bytes, ...]  # which only its kind can read
+    sources: tuple[int, ...]  # checksums
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Layout:
     split: str | None = None
     possible_splits: tuple[str, ...] = ()  # that this stream could be given, the likeliest first
     state_may_hold_samples: bool = True  # False for a library whose states only name them
+    pipeline: Pipeline | None = None
 
     @property
     def samples_per_step(self) -> int | None:
@@ -52,6 +60,13 @@ class Layout:
         if self.mode == DISPATCHED and self.split_batches:
             return self.batch_size
         return self.batch_size * self.world
+
+    def has_other_mix_than(self, other: "Layout") -> bool:
+        """Whether a stream has some of the same sources, and some others."""
+        if self.pipeline is None or other.pipeline is None:
+            return False
+        own, others = set(self.pipeline.sources), set(other.pipeline.sources)
+        return own != others and not own.isdisjoint(others)
 
     @property
     def is_split_stream(self) -> bool:

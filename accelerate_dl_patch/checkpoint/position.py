@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..state.rng import RngState
 from .layout import Layout
-from .states import CarryOver, Cursor, Start
+from .states import CarryOver, Cursor, Start, StreamCursor
 
 
 class Site(NamedTuple):
@@ -118,6 +118,16 @@ class Position:
     def without_place(self) -> "Position":
         """Only the epoch and the step, which a loader has to reach by reading."""
         return replace(self, in_epoch=None)
+
+    def for_other_batches(self) -> "Position":
+        """Without the samples and the checksum that it has of the old ones."""
+        in_epoch = self.in_epoch
+        if in_epoch is None:
+            return self
+        cursor = in_epoch.cursor
+        if isinstance(cursor, StreamCursor):
+            cursor = replace(cursor, workers=tuple(state._replace(head=None) for state in cursor.workers))
+        return replace(self, in_epoch=replace(in_epoch, cursor=cursor, next_batch=None, padding=None))
 
     def replayable(self) -> "Position":
         """Without the snapshots of the user's objects."""

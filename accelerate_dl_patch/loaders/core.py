@@ -15,7 +15,7 @@ from ..checkpoint.layout import Layout
 from ..checkpoint.losses import warn_of_losses
 from ..checkpoint.position import Position, Saved
 from ..errors import CheckpointError, IncompatibleError
-from ..messages import warn_inexact
+from ..messages import inform, warn_inexact
 from ..ranks import bad_samples
 from ..ranks.metrics import RealRows
 from ..settings import settings
@@ -122,11 +122,10 @@ class LoaderCore:
         request = Request(self.layout, rank, is_stateful, settings.on_mismatch, incompatibility)
         resume = decide(saved, request)
         try:
-            if resume.outcome is Outcome.SEEK:
-                self.source.check(resume)
+            edits = self.source.check(resume) if resume.outcome is Outcome.SEEK else None
         except IncompatibleError as error:
             return decide(saved, replace(request, incompatibility=str(error)))
-        return resume
+        return resume if edits is None else replace(resume, position=resume.position.for_other_batches(), edits=edits)
 
     def position_in(self, state: Any) -> Position:
         """From `state_dict()`, ours or stock's."""
@@ -156,6 +155,8 @@ class LoaderCore:
         if not self.progress.is_in_training_loop:  # It may go on, so its sampler and dataset must not change yet.
             self.finish_load()
         self.resumer.arm(loaded)
+        if resume.edits is not None:
+            inform(f"The pipeline has been edited: {resume.edits}.")
         if resume.outcome is Outcome.RESTART:
             warn_inexact(
                 f"The checkpoint does not fit this loader ({resume.reason}), so epoch {position.epoch} starts again."

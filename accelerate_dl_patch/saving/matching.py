@@ -17,7 +17,8 @@ def _resemblance(layout: Layout, position: Position) -> tuple[bool, ...]:
     saved = position.layout
     if saved is None:
         return (True,)
-    return has_same_data(saved, layout), layout.label == saved.label, layout.batch_size == saved.batch_size
+    is_same = has_same_data(saved, layout) or layout.has_other_mix_than(saved)
+    return is_same, layout.label == saved.label, layout.batch_size == saved.batch_size
 
 
 def match(layouts: Sequence[Layout], saved: Mapping[int, Position]) -> dict[int, int]:

@@ -16,7 +16,8 @@ from ..process import process_rank
 from ..settings import settings
 from .faults import add_note, may_pass, summary_of
 
-_ADVICE = "To leave out such samples, call accelerate_dl_patch.apply(skip_errors=N)."
+_NAMING = "The sample is"
+_ADVICE = " To leave out such samples, call accelerate_dl_patch.apply(skip_errors=N)."
 
 
 class BadSample(NamedTuple):
@@ -44,7 +45,8 @@ class Tally:
         The `repr` of `identity` tells the sample from all others.
         """
         if not may_leave_out(error):
-            add_note(error, f"The sample is {name}. {'' if may_pass(error) or settings.skip_errors else _ADVICE}".strip())
+            advice = "" if may_pass(error) or settings.skip_errors else _ADVICE
+            add_note(error, f"{_NAMING} {name}.{advice}")
             raise error
         text = repr(identity).encode()
         key = zlib.crc32(text) << 31 ^ zlib.adler32(text)
@@ -90,8 +92,12 @@ def may_leave_out(error: Exception) -> bool:
     return settings.skip_errors > 0 and not may_pass(error) and not isinstance(error, MemoryError)
 
 
+def is_named(error: BaseException) -> bool:
+    return any(note.startswith(_NAMING) for note in getattr(error, "__notes__", ()))
+
+
 def _one_too_many(name: str) -> str:
-    return f"The sample is {name}. It is one more than skip_errors={settings.skip_errors} allows in a run."
+    return f"{_NAMING} {name}. It is one more than skip_errors={settings.skip_errors} allows in a run."
 
 
 tally = Tally()

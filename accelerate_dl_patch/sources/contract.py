@@ -146,8 +146,11 @@ class Source(Protocol):
     def carry_over(self) -> CarryOver:
         """What the next pass inherits from the earlier ones."""
 
-    def check(self, resume: Resume) -> None:
-        """Raises `IncompatibleError` if `resume` cannot be carried out, although the layouts allow it."""
+    def check(self, resume: Resume) -> str | None:
+        """Raises `IncompatibleError` if `resume` cannot be carried out, although the layouts allow it.
+
+        If the pipeline has been edited in a way that the source can follow, it returns that in words.
+        """
 
     def restore(self, resume: Resume, registered: Collection[Any], is_new_load: bool) -> None:
         """Take over the carry-over in `resume`, if it has one.

@@ -6,17 +6,19 @@ in mid-epoch on other hardware.
 
 import copy
 import zlib
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from ...checkpoint.layout import BY_FILE
+from ...checkpoint.layout import BY_FILE, Layout
 from ...checkpoint.states import LogicalShard
-from ...sources.stream.kind import Description, OwnSplit, PipeSetup, StreamKind, StreamTraits
+from ...sources.stream.kind import Description, Edits, OwnSplit, PipeSetup, StreamKind, StreamTraits
 from ...sources.stream.resizer import FileLimit, FileQueue, Resizer
 from . import seeds, streams, tree
 from .streams import streams_in
 
 BY_NODE = "split_dataset_by_node"
+_MOST_PARTS = 64
 
 
 class DatasetsResizer(Resizer):
@@ -81,9 +83,15 @@ class DatasetsKind(StreamKind):
         return bool(streams_in(dataset))
 
     def traits(self, dataset: Any) -> StreamTraits:
-        return replace(super().traits(dataset), goes_on_from_its_end=not streams.is_hf_stream(dataset))
+        is_bare = streams.is_hf_stream(dataset)
+        # A concatenation's state may have a part for each file, which is too much to take after every batch.
+        has_many_parts = is_bare and any(map(_has_many_parts, tree.walk(dataset._ex_iterable)))
+        return replace(
+            super().traits(dataset), goes_on_from_its_end=not is_bare, follows_edits=is_bare and not has_many_parts
+        )
 
     def describe(self, dataset: Any) -> Description:
+        from .edits.checks import outlines_of
         from .pipeline import seek_limits
 
         pipelines = [stream._ex_iterable for stream in streams_in(dataset)]
@@ -93,6 +101,7 @@ class DatasetsKind(StreamKind):
             size=f"{dataset.n_shards} shards" if streams.is_hf_stream(dataset) else None,
             whole_size=" and ".join(f"{pipeline.num_shards} shards" for pipeline in pipelines),
             seeking_note=seek_limits(dataset),
+            pipeline=outlines_of(pipelines),
         )
 
     def own_split(self, dataset: Any) -> OwnSplit | None:
@@ -104,10 +113,32 @@ class DatasetsKind(StreamKind):
 
         return make_resumable(dataset)
 
+    def reading(self, dataset: Any) -> AbstractContextManager[None]:
+        from .running import Reading
+
+        return Reading(streams_in(dataset))
+
+    def completed_state(self, dataset: Any, state: Any) -> Any:
+        if not streams.is_hf_stream(dataset):
+            return state
+        from .running import OUTLINE, outline_in_use
+
+        return state | {OUTLINE: outline_in_use(dataset)}
+
+    def edits(self, saved: Layout, layout: Layout) -> Edits:
+        from .edits.checks import edits_between
+
+        return edits_between(saved, layout, is_by_node=saved.split == BY_NODE)
+
     def load_state(self, dataset: Any, state: Any) -> None:
         from .pipeline import load_state_once
 
         load_state_once(dataset, state)
+
+
+def _has_many_parts(step: Any) -> bool:
+    is_concatenation = isinstance(step, streams.steps_module().VerticallyConcatenatedMultiSourcesExamplesIterable)
+    return is_concatenation and step.num_shards > _MOST_PARTS
 
 
 def _node_split(stream: Any, shard: LogicalShard) -> Any:

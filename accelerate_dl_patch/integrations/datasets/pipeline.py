@@ -4,12 +4,10 @@ A patched pipeline yields what the stock one yields. Patching is done before eve
 second time.
 """
 
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 from datasets import iterable_dataset as steps
-from torch.utils.data import get_worker_info
 
 from ...messages import warn_once
 from . import rebatch, shuffle, tree
@@ -60,8 +58,7 @@ def _patched(step: Any) -> Any:
     """`step` is a copy that no other stream shares."""
     if _is_stock_shuffle(step):
         step.__class__ = shuffle.KeptBuffer
-    if rebatch.miscounts(step):
-        step.__class__ = rebatch.CountedOnce
+    rebatch.patched(step)
     if source.could_seek(step):
         source.make_seeking(step)
     if _maps_unrecorded_rows(step):
@@ -97,17 +94,4 @@ def seek_limits(dataset: Any) -> str | None:
 def load_state_once(dataset: Any, state: Any) -> None:
     """Load a state that holds for the next pass only."""
     dataset.load_state_dict(state)
-    for stream in streams_in(dataset):
-        _holding_our_state.add(stream)
-        if get_worker_info() is not None and hasattr(stream, "_prepare_ex_iterable_for_iteration"):
-            stream._prepare_ex_iterable_for_iteration = partial(_prepare_without_state, stream)
-
-
-def _prepare_without_state(stream: Any, *args: Any, **kwargs: Any) -> Any:
-    """A worker's state fits only its shard of the pipeline, but `datasets` first loads it into the whole."""
-    state = stream._starting_state_dict
-    stream._starting_state_dict = None
-    try:
-        return type(stream)._prepare_ex_iterable_for_iteration(stream, *args, **kwargs)
-    finally:
-        stream._starting_state_dict = state
+    _holding_our_state.update(streams_in(dataset))

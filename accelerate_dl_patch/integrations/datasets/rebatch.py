@@ -1,4 +1,4 @@
-"""Patching the count of the step that cuts tables to one size, in the versions of `datasets` that get it wrong.
+"""Patching the state of the step that cuts tables to one size, in the versions of `datasets` that get it wrong.
 
 That step counts the chunks that it has taken from its source. When a batch ends in the middle of a chunk and the step
 is resumed there, `datasets` 3 counts that chunk a second time. The state is then one chunk ahead until the next batch,
@@ -7,6 +7,7 @@ and a second resume from it would leave rows out.
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -56,6 +57,31 @@ def _survives_two_resumes(kind: Any) -> bool:
 @cache
 def _has_the_fault() -> bool:
     return not _survives_two_resumes(Stock) and _survives_two_resumes(CountedOnce)
+
+
+def patched(step: Any) -> Any:
+    """`step` is one that no other stream shares."""
+    if miscounts(step):
+        step.__class__ = CountedOnce
+    return step
+
+
+class Linked(Stock):
+    """In `datasets` 5, a resumed step's state would go on showing its source's as it was at the load."""
+
+    def _iter_arrow(self) -> Iterator[Any]:
+        tables = super()._iter_arrow()
+        for first in islice(tables, 1):
+            self._state_dict["examples_iterable"] = self.ex_iterable._state_dict
+            yield first
+            del first  # A table can be large.
+        yield from tables
+
+
+def keep_linked(step: Any) -> None:
+    """For a step that is about to be read."""
+    if type(step) is Stock:
+        step.__class__ = Linked
 
 
 def miscounts(step: Any) -> bool:

@@ -143,6 +143,23 @@ class KeptBuffer(Stock):
         def _iter_arrow(self) -> Iterator[Any]:
             return self._shuffled(lambda: self.ex_iterable.iter_arrow(), _known_shuffle(arrow=True))
 
+    def drain(self, as_tables: bool) -> tuple[Any, list[Any]]:
+        """After a load: the last output before the state, and all that the buffer holds. It reads no further."""
+        own = self._state_dict[self._key]
+        repeats = own["yielded"]
+        own["yielded"] = 0
+        is_behind = True
+
+        def source() -> Iterator[Any]:
+            inputs = self.ex_iterable.iter_arrow() if as_tables else iter(self.ex_iterable)
+            while is_behind and (item := next(inputs, None)) is not None:
+                yield item
+
+        outputs = self._shuffled(source, _known_shuffle(as_tables))
+        given = deque(islice(outputs, repeats), maxlen=1)
+        is_behind = False
+        return next(iter(given), None), list(outputs)
+
     def _shuffled(self, source: Callable[[], Iterator[Any]], shuffle: Shuffle | None) -> Iterator[Any]:
         assert shuffle is not None
         random = deepcopy(self.generator)

@@ -46,6 +46,13 @@ def rebuilt(step: Any, change: Callable[[Any], Any] = lambda step: step) -> Any:
     return change(with_children(step, [rebuilt(child, change) for child in children(step)]))
 
 
+def loaded(step: Any, state: Any) -> Any:
+    """The step, with a new state that has these entries."""
+    step._init_state_dict()
+    step.load_state_dict(state)
+    return step
+
+
 def keep_class(ours: type, stock: type) -> None:
     """Make the variants that a step of our subclass builds of itself belong to that subclass too."""
     swap_rebuilt(ours, stock, lambda step: setattr(step, "__class__", ours))

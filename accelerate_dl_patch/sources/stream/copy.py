@@ -5,6 +5,7 @@ A place is the latest snapshot of the stream's `state_dict`, and the number of s
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -42,6 +43,7 @@ class StreamCopy:
         self._declared = Declared(dataset)
         self._declared_iterator = Declared(None)
         self._samples: Iterator[Any] = iter(())
+        self._reading: AbstractContextManager[None] = nullcontext()
         self._epoch = 0
         self._trusted = True
         self._start: Snapshot | None = None  # of the latest pass
@@ -83,7 +85,9 @@ class StreamCopy:
         snapshot = thaw(target.snapshot, WorkerSnapshot) if target.snapshot else WorkerSnapshot()
         if snapshot.dataset is not None:
             self._kind.load_state(self.dataset, snapshot.dataset)
-        iterator = iter(self.dataset)
+        self._reading = self._kind.reading(self.dataset) if self._trusted else nullcontext()
+        with self._reading:
+            iterator = iter(self.dataset)
         if snapshot.iterator is not None:
             iterator.load_state_dict(snapshot.iterator)
         self._restore_effects(snapshot)
@@ -94,7 +98,8 @@ class StreamCopy:
         self.state = target._replace(samples=target.snapshot_at)
 
     def take(self, count: int) -> list[Any]:
-        samples: list[Any] = self.attributes.read(list, islice(self._samples, count))
+        with self._reading:
+            samples: list[Any] = self.attributes.read(list, islice(self._samples, count))
         self.ended = len(samples) < count
         self.state = WorkerState(self.state.samples + len(samples), *self.state[1:])
         return samples
@@ -102,9 +107,11 @@ class StreamCopy:
     def take_snapshot(self) -> None:
         """Here, if the stream has a state."""
         # A state may be lazy before the first sample, and may mean anything after the last.
-        if not self._trusted or self.ended or self.state.samples == self.state.snapshot_at:
+        is_past_the_end = self.ended and not self._traits.follows_edits
+        if not self._trusted or is_past_the_end or self.state.samples == self.state.snapshot_at:
             return
         own = self._declared.state()
+        own = None if own is None else self._kind.completed_state(self.dataset, own)
         iterators = self._declared_iterator.state()
         if own is not None or iterators is not None:
             snapshot = WorkerSnapshot(**vars(self._capture_effects()), dataset=own, iterator=iterators)
@@ -161,12 +168,15 @@ class StreamCopy:
                     whole_epochs = [(each, None) for each in range(epoch) if ran_out]
                     for each, samples in whole_epochs if earlier is None else earlier:
                         self._begin(each, None, WorkerState())
-                        deque(islice(self._samples, samples), maxlen=0)
+                        self._pass_over(samples)
                 self._begin(epoch, None, state)
                 # It may have grown since, and has to get to its end all the same.
-                for _ in islice(self._samples, None if ran_out else state.samples - state.snapshot_at):
-                    pass
+                self._pass_over(None if ran_out else state.samples - state.snapshot_at)
         self._restore_effects(effects)
+
+    def _pass_over(self, samples: int | None) -> None:
+        with self._reading:
+            deque(islice(self._samples, samples), maxlen=0)
 
     def _capture_effects(self) -> Effects:
         return Effects() if self.effects is None else self.effects.capture(self.own_rng)

@@ -4,9 +4,11 @@ The rest of `stream/` asks a `StreamKind`, and never what a dataset is. The defa
 `IterableDataset`. A kind that can also finish an epoch on another number of ranks has a `Resizer` of its own.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...checkpoint.layout import Layout, Pipeline
 from ...state.declared import declares_state
 from .resizer import Resizer
 
@@ -33,6 +35,9 @@ class StreamTraits:
     keeps_own_state: bool  # If not, what it changes in its attributes is restored.
     goes_on_from_its_end: bool = True  # whether its next pass may depend on how the one before ended
     draws_seed: bool = False  # whether torch's iterator draws one more seed, which all workers and ranks share
+    # Whether its state can be carried over to an edited pipeline. Reads cannot be repeated there, so such a state is
+    # taken after every batch, also after the last.
+    follows_edits: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,14 @@ class Description:
     size: str | None = None  # something that changes with the data, for a stream that has no `len`
     whole_size: str | None = None  # the same for all ranks' data. A kind with a `Resizer` has to give it.
     seeking_note: str | None = None  # for the log line of a resume: what a seek still has to read
+    pipeline: Pipeline | None = None  # for `StreamKind.edits`
+
+
+class Edits(NamedTuple):
+    """Of a pipeline, in words for the user."""
+
+    changes: list[str]
+    kept: str  # the sources that go on where they were
 
 
 class StreamKind:
@@ -71,6 +84,18 @@ class StreamKind:
     def begin_pass(self, dataset: Any, setup: PipeSetup | None) -> bool:
         """Called before each `iter(dataset)`. Returns whether the dataset's `state_dict` can be trusted."""
         return True
+
+    def reading(self, dataset: Any) -> AbstractContextManager[None]:
+        """It is entered for each read of a pass whose state can be trusted."""
+        return nullcontext()
+
+    def completed_state(self, dataset: Any, state: Any) -> Any:
+        """The dataset's `state_dict`, with whatever else `load_state` needs."""
+        return state
+
+    def edits(self, saved: Layout, layout: Layout) -> Edits:
+        """Of two layouts with a `pipeline`. Raises `IncompatibleError` for a change that no state can follow."""
+        return Edits([], "")
 
     def load_state(self, dataset: Any, state: Any) -> None:
         """Make the next pass, and no later one, begin at `state`, which is from the dataset's `state_dict`."""

@@ -75,6 +75,7 @@ class StreamShape:
             prepared_length=whole.whole_size or self._length(),
             length_follows_epoch=hasattr(self.dataset, "set_epoch") and self.description.size is None,
             label=whole.label,
+            pipeline=whole.pipeline,
             possible_splits=() if sharding.is_declared and own_split is None else splits,
         )
         if sharding.own_part is None:

@@ -190,7 +190,7 @@ class StreamSource(Source):
         chosen = getattr(loader, "snapshot_every_n_steps", None)  # by a user of torchdata, whose default is 1
         interval = chosen if chosen and chosen > 1 else SNAPSHOT_EVERY
         share = self._shape.share()
-        every = max(1, interval // (max(workers, 1) * share.count))
+        every = 1 if self._shape.traits.follows_edits else max(1, interval // (max(workers, 1) * share.count))
         return Batching(self._effects, loader.batch_size is not None, share, every)
 
     def _choose_who_reads(
@@ -267,7 +267,25 @@ class StreamSource(Source):
         order = self._kind.resizer.order(self._shape.whole)
         return StreamCarryOver(seeding, lasting, self._seeder.capture(), self._seeder.seeds, order)
 
-    def check(self, resume: Resume) -> None:
+    def check(self, resume: Resume) -> str | None:
+        self._check_copies(resume)
+        saved, layout = resume.position.layout, self._shape.as_prepared
+        # A stream without a state is read again from its top, as on stock, whatever its steps are.
+        if not (saved and saved.pipeline and layout.pipeline and self.traits.seeks and resume.position.is_mid_epoch):
+            return None
+        edits = self._kind.edits(saved, layout)
+        if not (changes := ", ".join(edits.changes)):
+            return None
+        cursor = cursor_of(resume.position)
+        if not self._shape.traits.follows_edits:
+            raise IncompatibleError(f"{changes}, and a wrapper or a concatenation of many files cannot follow that")
+        if resume.position.lacks_samples:
+            raise IncompatibleError(f"{changes}, and this copy of the checkpoint lacks the files in its .cache folder")
+        if cursor is not None and cursor.shards is not None:
+            raise IncompatibleError(f"{changes}, in an epoch that began with other ranks")
+        return f"{changes}. These sources go on where they were: {edits.kept}"
+
+    def _check_copies(self, resume: Resume) -> None:
         if not self._has_virtual_workers(resume):
             return
         try:

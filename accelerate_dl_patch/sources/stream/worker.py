@@ -115,7 +115,7 @@ class StreamWorker:
         self._batches += 1
         if is_time_to_look(self._batches):
             self._batching.effects.look_again()
-        if self._schedule.count_read() and is_whole:
+        if self._schedule.count_read() and (is_whole or stream.ended):
             stream.take_snapshot()
             self._schedule.note_snapshot()
         return batch

@@ -23,6 +23,8 @@ from .reading import SeekLimit, ShardReading, is_packed
 
 _FORMATS: dict[str, type[ShardReading]] = {kind.MODULE: kind for kind in (JsonLines, Parquet, Arrow)}
 
+_REMEMBERED = 32
+
 Stock: Any = steps.ArrowExamplesIterable
 # `datasets` 3 has a second class, which shuffles its files at the start of each pass.
 StockShuffled: Any = getattr(steps, "ShuffledDataSourcesArrowExamplesIterable", Stock)
@@ -45,6 +47,7 @@ def _tables(step: Any, state: dict[str, Any], row_by_row: bool, /, **shard: Any)
     tables = reading.tables(shard)
     first = list(islice(tables, 1))  # Only now is the file open, and the bookmark checked.
     bookmark.write(state, reading.start)
+    _remember(step, state, reading.start)
     rows = 0
     if reading.start is not None:
         rows = reading.start.rows
@@ -54,6 +57,7 @@ def _tables(step: Any, state: dict[str, Any], row_by_row: bool, /, **shard: Any)
     for key, table in tables:
         rows += len(table)
         after = None if reading.file is None else reading.bookmark(rows)
+        _remember(step, state, after)
         # The state must not name a bookmark beyond its count, and a whole table is counted as it is handed on.
         if after is not None and not row_by_row:
             bookmark.write(state, after)
@@ -63,9 +67,15 @@ def _tables(step: Any, state: dict[str, Any], row_by_row: bool, /, **shard: Any)
     bookmark.write(state, None)
 
 
+def _remember(step: Any, state: dict[str, Any], mark: bookmark.Bookmark | None) -> None:
+    if mark is not None:
+        step.recent_bookmarks = (*step.recent_bookmarks[-_REMEMBERED:], (state["shard_idx"], mark))
+
+
 class _Seeks:
     """What is added to a stock class."""
 
+    recent_bookmarks: tuple[tuple[int, bookmark.Bookmark], ...] = ()  # with their shards, to look for a bad sample
     STOCK: Any
     _state_dict: Any
 
