@@ -17,16 +17,15 @@ from .transport import Poll, connected_if_possible
 
 
 class _Handler:
-    """Notes a signal, and may pass it on to the handler that was there before."""
+    """Notes a signal, and passes it on to the handler that was there before."""
 
-    def __init__(self, notice: "Notice", previous: Any, passes_on: bool) -> None:
+    def __init__(self, notice: "Notice", previous: Any) -> None:
         self.notice = notice
         self.previous = previous
-        self._passes_on = passes_on and callable(previous)
 
     def __call__(self, number: int, frame: Any) -> None:
         self.notice.is_heard = True
-        if self._passes_on:
+        if callable(self.previous):
             self.previous(number, frame)
 
 
@@ -39,7 +38,7 @@ class Notice:
         self._poll: Poll | None = None
         self._board: Any = None  # of the process group that the poll is for
 
-    def listen(self, signals: Iterable[int], passes_on: bool = True) -> None:
+    def listen(self, signals: Iterable[int]) -> None:
         """It may be called again, in case the script has set another handler since."""
         for number in signals:
             present = signal.getsignal(number)
@@ -48,7 +47,7 @@ class Notice:
             if threading.current_thread() is not threading.main_thread():
                 warn_once("Only the main thread can listen for a preemption notice, so this rank will not hear one.")
                 return
-            signal.signal(number, _Handler(self, present, passes_on))
+            signal.signal(number, _Handler(self, present))
 
     def stop_listening(self) -> None:
         for number in NOTICES:

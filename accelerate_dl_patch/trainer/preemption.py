@@ -8,6 +8,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 from ..notices import NOTICES
 from ..patches import Function
@@ -15,6 +16,7 @@ from ..ranks.preemption import Notice
 
 _EVENTS_OF_CALLBACK = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end")
 _SENTINEL = "checkpoint-is-incomplete.txt"
+_have_saved: "WeakSet[Any]" = WeakSet()  # managers whose timers may yet fire, and must not stop a later `train`
 
 
 class Preemption:
@@ -30,8 +32,6 @@ class Preemption:
         if self._callback is None:
             yield
             return
-        if signal.getsignal(signal.SIGTERM) == getattr(self._manager, "_sigterm_handler", None):
-            self._notice.listen([signal.SIGTERM], passes_on=False)  # Its timer would outlast this `train`.
         # A script that handles SIGUSR1 may mean something else by it.
         self._notice.listen(each for each in NOTICES if each == signal.SIGTERM or not signal.getsignal(each))
         for event in _EVENTS_OF_CALLBACK:
@@ -48,7 +48,7 @@ class Preemption:
         control = stock(*args)
         if self._callback is None:
             return control
-        self._notice.is_heard |= self._manager.is_checkpoint_requested
+        self._notice.is_heard |= self._manager.is_checkpoint_requested and self._manager not in _have_saved
         if self._notice.has_come(waits=True):
             control.should_training_stop = True
             control.should_save = False  # A second save would overwrite the folder as the kill comes.
@@ -61,6 +61,7 @@ class Preemption:
         if self.has_saved:
             return
         self.has_saved = True
+        _have_saved.add(self._manager)
         try:
             self._manager.execute_jit_checkpoint()
         except FileNotFoundError as error:  # On a shared disk, all ranks try to delete one marker.

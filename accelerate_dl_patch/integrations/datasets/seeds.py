@@ -53,7 +53,7 @@ def with_seeds(dataset: Any, saved: list[list[str]]) -> bool:
 
 
 def _states_in(stream: Any) -> list[str]:
-    return [_state_of(generator) for generator in _generators_of(stream)]
+    return [state_of(generator) for generator in _generators_of(stream)]
 
 
 def _take_on(stream: Any, seeds: list[str]) -> bool:
@@ -74,7 +74,7 @@ def _take_on(stream: Any, seeds: list[str]) -> bool:
     return True
 
 
-def _state_of(generator: np.random.Generator) -> str:
+def state_of(generator: np.random.Generator) -> str:
     return json.dumps(generator.bit_generator.state, sort_keys=True, default=np.ndarray.tolist)
 
 
@@ -86,7 +86,7 @@ def _is_unseeded(generator: np.random.Generator) -> bool:
     if _COPIES_KEEP_THEIR_SEED:
         return True
     # In NumPy 1 every copy has fresh entropy, so it counts only if the state came from it.
-    return _state_of(np.random.Generator(type(bits)(entropy))) == _state_of(generator)
+    return state_of(np.random.Generator(type(bits)(entropy))) == state_of(generator)
 
 
 def _generator_in(step: Any) -> np.random.Generator | None:
@@ -104,7 +104,7 @@ def _generators_of(stream: Any) -> list[np.random.Generator]:
     # In `datasets` 3 the stream has a generator of its own, which replaces most others at the start of a pass.
     own = shuffling.generator
     remaining = _generators_below(root.shuffle_data_sources(own))
-    return [own, *(generator for generator in remaining if _state_of(generator) != _state_of(own))]
+    return [own, *(generator for generator in remaining if state_of(generator) != state_of(own))]
 
 
 def _generators_below(step: Any) -> Iterator[np.random.Generator]:
@@ -126,7 +126,7 @@ def _is_in_pieces(step: Any) -> bool:
 def _swaps_for(generators: list[np.random.Generator], seeds: list[str]) -> Swaps:
     swaps = {}
     for generator, seed in zip(generators, seeds, strict=True):
-        if _state_of(generator) == seed:
+        if state_of(generator) == seed:
             continue
         if not _is_unseeded(generator):
             raise _CannotReseed
@@ -135,12 +135,12 @@ def _swaps_for(generators: list[np.random.Generator], seeds: list[str]) -> Swaps
             replacement.bit_generator.state = json.loads(seed)
         except (TypeError, ValueError) as error:  # another kind of generator
             raise _CannotReseed from error
-        swaps[_state_of(generator)] = replacement
+        swaps[state_of(generator)] = replacement
     return swaps
 
 
 def _swapped(generator: np.random.Generator, swaps: Swaps) -> np.random.Generator:
-    return swaps.get(_state_of(generator), generator)
+    return swaps.get(state_of(generator), generator)
 
 
 def _reseeded_stream(stream: Any, swaps: Swaps) -> Any:
@@ -156,7 +156,7 @@ def _reseeded_stream(stream: Any, swaps: Swaps) -> Any:
 def _changes(step: Any, swaps: Swaps) -> bool:
     """Whether a generator in or below the step is swapped."""
     generators = (_generator_in(below) for below in tree.walk(step))
-    return any(generator is not None and _state_of(generator) in swaps for generator in generators)
+    return any(generator is not None and state_of(generator) in swaps for generator in generators)
 
 
 def _reseeded(step: Any, swaps: Swaps, permutes_at_once: bool) -> Any:

@@ -149,12 +149,12 @@ class _Carrier:
             if other is None:
                 continue
             members[other] = Held(member, state["previous_states"][place], held.as_tables, [])
-            own["is_exhausted"][other] = state["is_exhausted"][place]
+            # A shuffle's shard may have more to give now. If not, it ends again at once.
+            own["is_exhausted"][other] = state["is_exhausted"][place] and old.kind != SHARDS
             if place == state.get("ex_iterable_idx"):
                 own["ex_iterable_idx"] = other
         if held.rows:  # They have to go through the new steps, which a shuffle has once for each of its files.
             members[0] = members[0]._replace(rows=held.rows)
-            own["is_exhausted"][0] = False
         return self._mixture_of(new, members, own)
 
     def _mixture_of(self, new: Outline, members: dict[int | None, Held], own: dict[str, Any]) -> Any:

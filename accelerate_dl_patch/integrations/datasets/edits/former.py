@@ -6,6 +6,7 @@ stand-in keeps the count.
 """
 
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import iterable_dataset as steps
 
+from ....errors import IncompatibleError
 from .. import rebatch, tree
 from .carried import Carried
 from .outline import CARRIED, FILTER, MAP, MIXTURE, PASSAGE, REBATCH, Outline
@@ -69,8 +71,8 @@ def former(old: Outline, pairing: Pairing) -> Any:
     step = tree.with_children(new.step, below)
     vars(step).update({name: value for name, value in old.settings.items() if name in vars(step)})
     if old.kind in (MAP, FILTER):
-        undecoded = step.ex_iterable.ex_iterable if old.decodes else step.ex_iterable
-        step.ex_iterable = tree.with_children(new.child.step, [undecoded]) if new.decodes else step.ex_iterable
+        if old.decodes and new.decodes:
+            step.ex_iterable = tree.with_children(new.child.step, [step.ex_iterable.ex_iterable])
         step.function = _sparing(step.function, step) if pairing.drops_sources else step.function
     return step
 
@@ -116,7 +118,11 @@ def _former_mixture(old: Outline, pairing: Pairing) -> Any:
     strategy = old.settings["stopping_strategy"]
     if "weights" not in old.settings:
         return steps.CyclingMultiSourcesExamplesIterable(members, strategy)
-    generator = np.random.default_rng()  # The state has its own.
+    generator = np.random.default_rng()
+    try:
+        generator.bit_generator.state = json.loads(old.draws)
+    except ValueError as error:  # It was another kind of generator.
+        raise IncompatibleError("a mixture is edited, whose generator is not NumPy's default") from error
     return steps.RandomlyCyclingMultiSourcesExamplesIterable(members, generator, old.settings["weights"], strategy)
 
 
@@ -139,12 +145,14 @@ class _Dropped(steps._BaseExamplesIterable):
     def features(self) -> Any:
         return self._like.features
 
-    def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = {"type": "dropped"}
-        return self._state_dict
+    def _init_state_dict(self) -> None:
+        """Any saved state can be loaded over None."""
 
-    def load_state_dict(self, state_dict: Any) -> Any:
-        return self._state_dict
+    def load_state_dict(self, state_dict: Any) -> None:
+        pass
+
+    def state_dict(self) -> None:
+        pass
 
     def __iter__(self) -> Iterator[Any]:
         return repeat(("dropped", {}))

@@ -9,7 +9,7 @@ from typing import Any
 
 from datasets import iterable_dataset as steps
 
-from .. import tree
+from .. import seeds, tree
 from ..entries import entries_of, name_of, path_of
 
 # `Outline.kind`. Any other step has its class's name.
@@ -46,6 +46,7 @@ _SETTINGS = (
 )
 _NAMES = 2  # places in a source's `marks`
 _ORDER = 3
+_STORED = ("settings", "label", "marks", "shards", "is_added", "has_tables", "draws")
 _LARGEST = 2**28  # bytes of JSON
 
 
@@ -61,6 +62,7 @@ class Outline:
     shards: int = 0
     is_added: bool = False  # by the patch, at an earlier edit in this epoch
     has_tables: bool = False  # whether it can be read as tables
+    draws: str = ""  # the state that a mixture's generator starts from
     step: Any = None  # that it describes, if that is of this run
 
     @property
@@ -91,12 +93,12 @@ class Outline:
 
     def _plain(self) -> list[Any]:
         children = [child._plain() for child in self.children]
-        return [self.kind, children, self.settings, self.label, self.marks, self.shards, self.is_added, self.has_tables]
+        return [self.kind, children, *(getattr(self, name) for name in _STORED)]
 
 
 def unpacked(packed: bytes) -> Outline:
     def outline(kind: str, children: list[Any], *rest: Any) -> Outline:
-        return Outline(kind, [outline(*child) for child in children], *rest[:6])
+        return Outline(kind, [outline(*child) for child in children], **dict(zip(_STORED, rest, strict=True)))
 
     return outline(*json.loads(zlib.decompressobj().decompress(packed, _LARGEST)))
 
@@ -134,6 +136,7 @@ def _outline(step: Any, origins: dict[tuple[int, int], Outline]) -> Outline:
     elif kind == MIXTURE and isinstance(step, steps.RandomlyCyclingMultiSourcesExamplesIterable):
         weights = step.probabilities
         settings["weights"] = [1 / len(children)] * len(children) if weights is None else list(map(float, weights))
+        outline.draws = seeds.state_of(step.generator) if origins else ""
     return outline
 
 
