@@ -93,8 +93,24 @@ class Snapshot:
         snapshot.parts = parts
         return snapshot
 
+    @classmethod
+    def deferred(cls, make: Callable[[], Any]) -> "Snapshot":
+        """Of what `make` returns, which nothing may change. It is pickled only if someone looks at it."""
+        return _with_attributes({"_make": make})
+
+    def __getattr__(self, name: str) -> Any:
+        if "_make" not in vars(self):
+            raise AttributeError(name)
+        self._attributes()
+        return getattr(self, name)
+
+    def _attributes(self) -> dict[str, Any]:
+        if make := vars(self).pop("_make", None):
+            vars(self).update(vars(Snapshot(make())))
+        return vars(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _with_attributes, (vars(self),)
+        return _with_attributes, (self._attributes(),)
 
     def __setstate__(self, state: object) -> None:
         """Pickle's only way to set an object's attributes. It would let a file clear `is_plain` on one of its parts."""
@@ -155,7 +171,7 @@ def _all_parts(snapshot: Snapshot | None) -> dict[int, Snapshot]:
 
 
 def _cut_down(snapshot: Snapshot, known: dict[int, Snapshot]) -> Snapshot:
-    slim = _with_attributes(vars(snapshot))
+    slim = _with_attributes(snapshot._attributes())  # noqa: SLF001
     slim.parts = [part.key if part.key in known else _cut_down(part, known) for part in snapshot.parts]
     return slim
 

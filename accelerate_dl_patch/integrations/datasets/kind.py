@@ -14,7 +14,7 @@ from ...checkpoint.layout import BY_FILE, Layout
 from ...checkpoint.states import LogicalShard
 from ...sources.stream.kind import Description, Edits, OwnSplit, PipeSetup, StreamKind, StreamTraits
 from ...sources.stream.resizer import FileLimit, FileQueue, Resizer
-from . import seeds, streams, tree
+from . import seeds, states, streams, tree
 from .streams import streams_in
 
 BY_NODE = "split_dataset_by_node"
@@ -118,12 +118,8 @@ class DatasetsKind(StreamKind):
 
         return Reading(streams_in(dataset))
 
-    def completed_state(self, dataset: Any, state: Any) -> Any:
-        if not streams.is_hf_stream(dataset):
-            return state
-        from .running import OUTLINE, outline_in_use
-
-        return state | {OUTLINE: outline_in_use(dataset)}
+    def state_to_keep(self, dataset: Any) -> Any:
+        return states.kept(dataset)
 
     def edits(self, saved: Layout, layout: Layout) -> Edits:
         from .edits.checks import edits_between

@@ -7,7 +7,7 @@ and a second resume from it would leave rows out.
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -71,11 +71,11 @@ class Linked(Stock):
 
     def _iter_arrow(self) -> Iterator[Any]:
         tables = super()._iter_arrow()
-        for first in islice(tables, 1):
-            self._state_dict["examples_iterable"] = self.ex_iterable._state_dict
-            yield first
-            del first  # A table can be large.
-        yield from tables
+        return chain(map(self._link, islice(tables, 1)), tables)
+
+    def _link(self, first: Any) -> Any:
+        self._state_dict["examples_iterable"] = self.ex_iterable._state_dict
+        return first
 
 
 def keep_linked(step: Any) -> None:

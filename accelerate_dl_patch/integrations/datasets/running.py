@@ -17,12 +17,11 @@ from ...errors import CheckpointError, IncompatibleError
 from ...settings import settings
 from ...sources.bad_samples import is_named
 from ...sources.faults import add_note
-from . import tree
+from . import states, tree
 from .edits import outline
 from .edits.carrying import carried_over
 from .errors import guards, places
 
-OUTLINE = "outline"  # its key in a stream's state, where `datasets` overlooks it
 _PREPARE = "_prepare_ex_iterable_for_iteration"
 
 
@@ -32,11 +31,10 @@ class _Pass:
     def __init__(self, stream: Any) -> None:
         self.stream: Any = ref(stream)
         self.whole = stream._ex_iterable
-        self.saved_outline = (stream._starting_state_dict or {}).get(OUTLINE)
+        self.saved_outline = (stream._starting_state_dict or {}).get(states.OUTLINE)
         # `datasets` would decode the tables itself, where no bad sample can be left out.
         self.offers_tables = not (settings.skip_errors and stream._formatting and not stream._formatting.is_table)
         self.running: Any = None
-        self.outline = b""
         self.table_given: Any = None
 
 
@@ -60,20 +58,23 @@ class Root(steps._BaseExamplesIterable):
 
     def _init_state_dict(self) -> Any:
         self.ex_iterable = _opened(self.ex_iterable)
-        self._pass.outline = outline.outline_of(self.ex_iterable, self._pass.whole).packed()
+        self._note_outline()
         self._state_dict = self.ex_iterable._init_state_dict()
         return self._state_dict
+
+    def _note_outline(self) -> None:
+        states.outlines[self._pass.stream()] = outline.outline_of(self.ex_iterable, self._pass.whole).packed()
 
     def load_state_dict(self, state_dict: Any) -> Any:
         shared = self._pass
         try:
-            if shared.saved_outline in (None, shared.outline):
+            if shared.saved_outline in (None, states.outlines[shared.stream()]):
                 self._load_as_it_is(state_dict)
             else:
                 old = outline.unpacked(shared.saved_outline)
                 new = outline.outline_of(self.ex_iterable, shared.whole)
                 self.ex_iterable = carried_over(old, state_dict, new, guards.guard)
-                shared.outline = outline.outline_of(self.ex_iterable, shared.whole).packed()
+                self._note_outline()
         except IncompatibleError as error:
             raise CheckpointError(f"The checkpoint does not fit this loader: {error}. {REMEDY}") from error
         self._state_dict = self.ex_iterable._state_dict
@@ -163,8 +164,3 @@ class _Preparer:
             if state and state["epoch"] == stream.epoch:
                 root.load_state_dict(state["examples_iterable"])
         return root
-
-
-def outline_in_use(stream: Any) -> bytes | None:
-    shared = _passes.get(stream)
-    return shared and shared.outline

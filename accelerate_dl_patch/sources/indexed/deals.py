@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ..share import real_part
 from .order import Dealer
 
 
-class Deal(NamedTuple):
+@dataclass(slots=True)
+class Deal:
     indices: Any
     valid_fraction: float | None
     samples: int  # `Order.samples` after it
@@ -35,10 +37,14 @@ class Deals:
         yield from list(self.pending)
         order = self._dealer.order
         while not self._has_ended:
-            self.has_failed = True
-            dealt = self._dealer.deal()
-            self.has_failed = False
-            self._has_ended = dealt is None
-            if dealt is not None:
-                self.pending.append(deal := Deal(*dealt, order.samples, order.checksum))
-                yield deal
+            try:
+                dealt = self._dealer.deal()
+            except Exception:
+                self.has_failed = True
+                raise
+            if dealt is None:
+                self._has_ended = True
+                return
+            deal = Deal(*dealt, order.samples, order.checksum)
+            self.pending.append(deal)
+            yield deal

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ...checkpoint.states import Ending, WorkerSnapshot, WorkerState
-from ...checkpoint.stored import freeze, thaw
+from ...checkpoint.stored import as_plain, freeze, thaw
 from ...state import rng
 from ...state.attributes import ChangedAttributes
 from ...state.changes import Attributes
@@ -110,12 +110,27 @@ class StreamCopy:
         is_past_the_end = self.ended and not self._traits.follows_edits
         if not self._trusted or is_past_the_end or self.state.samples == self.state.snapshot_at:
             return
+        snapshot = self._own_snapshot() if self._traits.follows_edits else self._declared_snapshot()
+        if snapshot is not None:
+            state = self.state
+            self.state = WorkerState(state.samples, state.samples, snapshot, state.head, state.start)
+
+    def _declared_snapshot(self) -> Snapshot | None:
         own = self._declared.state()
-        own = None if own is None else self._kind.completed_state(self.dataset, own)
         iterators = self._declared_iterator.state()
-        if own is not None or iterators is not None:
-            snapshot = WorkerSnapshot(**vars(self._capture_effects()), dataset=own, iterator=iterators)
-            self.state = self.state._replace(snapshot_at=self.state.samples, snapshot=freeze(snapshot))
+        if own is None and iterators is None:
+            return None
+        return freeze(WorkerSnapshot(**vars(self._capture_effects()), dataset=own, iterator=iterators))
+
+    def _own_snapshot(self) -> Snapshot:
+        """There is one for every batch, and most are never used."""
+        state = self._kind.state_to_keep(self.dataset)
+        effects = self._capture_effects()
+
+        def record() -> Any:
+            return as_plain(WorkerSnapshot(**vars(effects), dataset=state))
+
+        return Snapshot.deferred(record) if effects.collator is None else Snapshot(record())
 
     @property
     def problem(self) -> str | None:

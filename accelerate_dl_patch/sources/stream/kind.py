@@ -89,9 +89,9 @@ class StreamKind:
         """It is entered for each read of a pass whose state can be trusted."""
         return nullcontext()
 
-    def completed_state(self, dataset: Any, state: Any) -> Any:
-        """The dataset's `state_dict`, with whatever else `load_state` needs."""
-        return state
+    def state_to_keep(self, dataset: Any) -> Any:
+        """If it `follows_edits`: a state for `load_state` that further reading leaves as it is. It has to be quick."""
+        return dataset.state_dict()
 
     def edits(self, saved: Layout, layout: Layout) -> Edits:
         """Of two layouts with a `pipeline`. Raises `IncompatibleError` for a change that no state can follow."""

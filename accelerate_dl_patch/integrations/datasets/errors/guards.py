@@ -5,8 +5,9 @@ says so, and is taken out straight afterwards. That keeps the state right.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
+from itertools import chain
 from typing import Any
 
 from datasets import iterable_dataset as steps
@@ -82,6 +83,8 @@ class _Function:
 
     def on_row(self, row: dict[str, Any], /, *index: int, **options: Any) -> Any:
         try:
+            if not (index or options or self._columns):  # This runs for every row, and the common call is quicker.
+                return self._function(row)
             return self._call(row, *index, **options)
         except Exception as error:
             _leave_out(error, self._finder, row, is_latest=True)
@@ -149,47 +152,42 @@ def _errors_of(call: Callable[[list[int]], Any], places: list[int]) -> dict[int,
 
 
 class _Inputs:
-    """Passes for a step. Unlike a generator, it outlasts an error of whoever reads it."""
+    """Passes for a step that is like another, and gives these rows or tables."""
 
-    def __init__(self, like: Any, items: Iterator[Any]) -> None:
+    def __init__(self, like: Any, items: Iterable[Any]) -> None:
         self.is_typed = like.is_typed
         self.features = like.features
         self.iter_arrow = bool(like.iter_arrow)
-        self.latest: Any = None  # None while the next is being read
-        self._items = items
+        self._items = chain(items)  # A reader that fails would close a generator.
 
-    def __iter__(self) -> "_Inputs":
-        return self
+    def __iter__(self) -> Iterator[Any]:
+        return self._items
 
     _iter_arrow = __iter__
 
-    def __next__(self) -> Any:
-        self.latest = None
-        self.latest = next(self._items)
-        return self.latest
-
 
 class GuardedDecoding(steps.FormattedExamplesIterable):
-    latest_table: Any = None
+    latest_input: Any = None  # a key with a row or a table; None while the next is being read
 
     def __iter__(self) -> Iterator[Any]:
-        below = self.ex_iterable
-        inputs = _Inputs(below, self._tables() if below.iter_arrow else iter(below))
-        finder = Finder(below)
+        inputs = _Inputs(self.ex_iterable, self._noting_inputs())
+        finder = Finder(self.ex_iterable)
         while True:
             try:
                 yield from self._decoded(inputs)
                 return
             except Exception as error:
-                if inputs.latest is None:  # It has come from below.
+                if self.latest_input is None:  # It has come from below.
                     raise
-                rest = self._without_bad_rows(error, finder, *inputs.latest)
+                rest = self._without_bad_rows(error, finder, *self.latest_input)
             yield from rest
 
-    def _tables(self) -> Iterator[Any]:
-        for key, table in self.ex_iterable.iter_arrow():
-            self.latest_table = table
-            yield key, table
+    def _noting_inputs(self) -> Iterator[Any]:
+        below = self.ex_iterable
+        for item in below.iter_arrow() if below.iter_arrow else below:
+            self.latest_input = item
+            yield item
+            self.latest_input = None
 
     def _decoded(self, inputs: _Inputs) -> Iterator[Any]:
         stock: Any = copy(self)
@@ -206,7 +204,7 @@ class GuardedDecoding(steps.FormattedExamplesIterable):
         for place in range(len(failed)):
             one = failed.slice(place, 1)
             try:
-                rows += self._decoded(_Inputs(self.ex_iterable, iter([(key, one)])))
+                rows += self._decoded(_Inputs(self.ex_iterable, [(key, one)]))
             except Exception as own:
                 _leave_out(own, finder, one.to_pylist()[0], is_latest=False)
                 rows += [(key, {GAP: True})] if len(failed) > 1 else []

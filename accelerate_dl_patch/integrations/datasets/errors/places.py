@@ -13,6 +13,7 @@ from copy import copy
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from datasets import iterable_dataset as steps
 
 from .. import tree
@@ -79,8 +80,9 @@ class Finder:
 
 def _origin_of_latest(step: Any) -> tuple[Any, int, int] | dict[str, Any] | None:
     """The source, shard and row of the step's latest row. Or else that row before any function, if it is known."""
-    if (decoded := getattr(step, "latest_table", None)) is not None:
-        return decoded.to_pylist()[0] if len(decoded) == 1 else None
+    _, undecoded = getattr(step, "latest_input", None) or (None, None)
+    if isinstance(undecoded, pa.Table):
+        return undecoded.to_pylist()[0] if len(undecoded) == 1 else None
     state = step._state_dict
     if state.get("previous_state") or not (hasattr(step, "ex_iterable") or "shard_idx" in state):
         return None  # It reads ahead, or mixes.
