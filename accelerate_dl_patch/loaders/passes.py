@@ -153,7 +153,7 @@ class Pass:
         if plan.advance:
             self.feed.skip(plan.advance, self._source.traits.seeks)
         elif saved and resume and resume.exact:
-            self.feed.lookahead.fill(max(saved.ahead, 1))
+            self.feed.lookahead.fill(max(saved.ahead, 1) if resume.position.step else saved.ahead)
             # An earlier pass may have moved the source on. Only one that was seen not to train has lost anything.
             if resume.position.trains or not self.feed.lookahead.has_taken:
                 self._compare_next_batch(saved.next_batch)

@@ -23,7 +23,7 @@ class Retries:
         """False if there is to be no further try."""
         if self._made == len(PAUSES) or time.monotonic() - self._began > self._limit:
             return False
-        seconds = PAUSES[self._made] * min(1, self._limit / (2 * sum(PAUSES)))
+        seconds = min(PAUSES[self._made], self._limit / 2 ** (len(PAUSES) + 1 - self._made))
         self._made += 1
         logger.warning(
             f"Rank {process_rank()} could not read its next batch ({summary_of(error)}). It opens the data again at "

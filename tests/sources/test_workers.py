@@ -13,13 +13,13 @@ from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
 from tests.support.data import Augmented, SaysWhatIsImported, SelfShufflingStream
-from tests.support.harness import alone, draws, make_accelerator, on_ranks, outcome, plain
+from tests.support.harness import alone, draws, make_accelerator, messages, on_ranks, plain
 
 pytestmark = pytest.mark.matrix
 
 
 @pytest.mark.parametrize("while_waiting", [False, True])
-def test_a_death_in_the_middle_of_a_reply_is_raised(while_waiting):
+def test_a_death_in_the_middle_of_a_reply_is_noticed(while_waiting):
     """It leaves half a reply, for whose rest torch's queue would wait for ever."""
 
     def run():
@@ -34,9 +34,12 @@ def test_a_death_in_the_middle_of_a_reply_is_raised(while_waiting):
         if not while_waiting:
             killer.join()
             worker.join()
-        return outcome(list, batches)
+        with messages() as heard:
+            return sum(1 for _ in batches), heard
 
-    assert alone(run, timeout=30).startswith("RuntimeError: DataLoader worker")
+    count, (line,) = alone(run, timeout=30)
+    assert count == 19
+    assert "(RuntimeError: DataLoader worker" in line
 
 
 PERSISTENT = {

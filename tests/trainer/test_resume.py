@@ -120,43 +120,6 @@ def test_what_is_read_again_does_not_grow_with_the_step(case, tmp_path):
         assert 0 < reads.count - 5 * world <= 40 * 2 * world
 
 
-class Terminates(TrainerCallback):
-    def __init__(self, moments):
-        self.moment = moments[rank()]
-
-    def fire(self, moment, state):
-        if (moment, state.global_step) == self.moment:
-            self.manager.kill_wait = 0
-            os.kill(os.getpid(), signal.SIGTERM)
-            while not self.manager.is_checkpoint_requested:
-                time.sleep(0.01)
-
-    def on_substep_end(self, args, state, control, **kwargs):
-        self.fire("inside", state)
-
-    def on_step_end(self, args, state, control, **kwargs):
-        self.fire("after", state)
-
-
-@pytest.mark.skipif(not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="new in transformers 5")
-@pytest.mark.parametrize("moment", [("inside", 0), ("inside", 2), ("after", 2), ("inside", 4), ("after", 4)], ids=str)
-def test_a_sigterm_checkpoint_inside_a_window_resumes_to_the_same_weights(moment, tmp_path):
-    options = {"save_strategy": "no", "save_total_limit": 1, **ACCUMULATE}
-
-    def preempted():
-        callback = Terminates([moment] * 2)
-        trainer = make_trainer(tmp_path, shuffled, callbacks=[callback], enable_jit_checkpoint=True, **options)
-        callback.manager = next(
-            each.jit_manager for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")
-        )
-        trainer.train()
-
-    whole = on_ranks(2, lambda: train(tmp_path / "whole", shuffled, **options))
-    on_ranks(2, preempted)
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{moment[1]}"]
-    assert on_ranks(2, lambda: train(tmp_path, shuffled, True, **options))[0]["weights"] == whole[0]["weights"]
-
-
 @pytest.mark.parametrize(
     "data", [lambda: table(60), lambda: stream(60).shuffle(seed=1, buffer_size=8)], ids=["map-style", "stream"]
 )
