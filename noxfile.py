@@ -198,7 +198,7 @@ def accelerate_tests(session: nox.Session) -> None:
 
 @nox.session
 def stress(session: nox.Session) -> None:
-    """200 SIGKILLs of ranks and workers, each followed by a resume. Then restarts by torchrun on two hosts."""
+    """200 kills and notices, each followed by a resume. Then restarts by torchrun on two hosts."""
     environment = Environment(session)
     environment.run("-m", "tests.programs.stress", *session.posargs)
     environment.run("-m", "tests.programs.two_hosts", *session.posargs)

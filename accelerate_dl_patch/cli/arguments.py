@@ -46,7 +46,9 @@ def make_parser() -> argparse.ArgumentParser:
     for command in (script, run):
         command.add_argument("--stateful", action="store_true", help="as apply(stateful=True)")
         command.add_argument("--trust-checkpoint", action="store_true", help="as apply(trust_checkpoint=True)")
-        command.add_argument("--on-mismatch", choices=("raise", "restart", "continue"), help="as apply(on_mismatch=...)")
+        command.add_argument(
+            "--on-mismatch", choices=("raise", "restart", "continue"), help="as apply(on_mismatch=...)"
+        )
         command.add_argument("--skip-errors", type=_count, metavar="N", help="as apply(skip_errors=N)")
         command.add_argument("-m", dest="module", action="store_true", help="PROGRAM is a module, as for python -m")
         command.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]")

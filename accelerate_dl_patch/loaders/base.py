@@ -5,6 +5,7 @@ and loads. Like Accelerate's own loaders, these fake their `__class__` and pass 
 `DataLoader` inside, because scripts have come to rely on that.
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -133,6 +134,7 @@ class Loader(Facade):
         self._is_new_skip = False
         device = self._target_device()
         handed_out = 0
+        is_exiting = sys.is_finalizing  # A loop that is left open is closed after the modules have gone.
         while plan is not None:
             current = self._open_pass(plan, opener)
             steps = self._steps(current)
@@ -149,7 +151,8 @@ class Loader(Facade):
                     if resumer.loaded is not None and (plan := resumer.plan_anew(current, handed_out)):
                         break
             finally:
-                self._close_pass(current)
+                if not is_exiting():
+                    self._close_pass(current)
             if plan is not None:
                 resumer.turn_back()
             else:

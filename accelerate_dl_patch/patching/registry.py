@@ -69,7 +69,9 @@ def apply(
     if on_mismatch not in (None, *get_args(OnMismatch)):
         raise ValueError(f'on_mismatch is "raise", "restart" or "continue", not {on_mismatch!r}.')
     if skip_errors is not None and (type(skip_errors) is not int or skip_errors < 0):
-        raise ValueError(f"skip_errors is the number of samples that may be left out, such as 100, not {skip_errors!r}.")
+        raise ValueError(
+            f"skip_errors is the number of samples that may be left out, such as 100, not {skip_errors!r}."
+        )
     # This comes first, because in a child of `run` the import itself applies the patch, with the options of `run`.
     accelerate = import_module("accelerate")
     if not _installed:

@@ -23,7 +23,7 @@ class Preemption:
     def __init__(self, trainer: Any) -> None:
         callbacks = trainer.callback_handler.callbacks
         self._callback: Any = next((each for each in callbacks if getattr(each, "jit_manager", None)), None)
-        self._manager = self._callback and self._callback.jit_manager
+        self._manager: Any = self._callback and self._callback.jit_manager
         self._notice = Notice("notice to Trainer")
         self.has_saved = False
 

@@ -29,6 +29,13 @@ def test_run_takes_only_the_options_before_the_program(ours, theirs, options, tm
     assert alone(run, patched=False) == (options, theirs.split())
 
 
+def test_run_takes_a_limit_of_bad_samples_and_hands_it_to_its_children(tmp_path):
+    code = "import accelerate; from accelerate_dl_patch.settings import settings; print(repr(settings.skip_errors))"
+    run = ["-m", "accelerate_dl_patch", "run", "--skip-errors"]
+    assert command(*run, "12", sys.executable, "-c", code, cwd=tmp_path).stdout == "12\n"
+    assert "it takes a number of samples" in command(*run, "many", sys.executable, cwd=tmp_path).stderr
+
+
 @pytest.mark.parametrize(
     "launch",
     [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 import socket
 from functools import partial
 
@@ -9,9 +10,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from accelerate_dl_patch import already_sharded, batches
+from accelerate_dl_patch import already_sharded, batches, preempted
 from accelerate_dl_patch.ranks.group import Group
 from tests.support.data import Augmented, StatefulStream, Stream, noisy_collate
+from tests.support.faults import Faults
 from tests.support.harness import Script, alone, check_every_cut, make_accelerator, on_ranks, plain, rank
 
 # Asking NVML leaves CUDA uninitialised, so that forked ranks can use it.
@@ -121,3 +123,33 @@ def test_two_ranks_on_one_gpu_with_nccl_as_the_default_group():
     first, second = on_ranks(2, run)
     assert first == [[[0, 1], [4, 5]], [[0, 1], [2, 3]], [[0, 1], [4, 5]]]
     assert second == [[[2, 3], [6, 7]], [[6, 7], [4, 5]], [[2, 3], [6, 7]]]
+
+
+def test_preempted_waits_for_no_kernel():
+    def run():
+        join_nccl(False)
+        answers = [preempted()]
+        torch.cuda._sleep(10**10)  # cycles, which is some seconds
+        kernel = torch.cuda.Event()
+        kernel.record()
+        if rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        answers += [preempted(), preempted()]
+        return answers, kernel.query()
+
+    assert on_ranks(2, run) == [([False, False, True], False)] * 2
+
+
+@pytest.mark.parametrize(("workers", "how"), [(0, "drops"), (2, "dies")])
+def test_a_passing_fault_changes_no_pinned_batch_and_no_draw(workers, how, tmp_path):
+    def run(faults):
+        def collate(ids):
+            batch = noisy_collate(ids) if workers else gpu_collate(ids)
+            list(map(faults, ids))
+            return batch
+
+        torch.cuda.init()
+        loader = DataLoader(StatefulStream(40), 3, collate_fn=collate, pin_memory=workers > 0, num_workers=workers)
+        return Script(lambda: loader, options=ON_GPU, describe=with_cuda_draw).run()
+
+    assert alone(run, Faults(tmp_path, [7, 22], how)) == alone(run, Faults(tmp_path))

@@ -11,7 +11,17 @@ from torch.utils.data import DataLoader
 
 from tests.support.data import Augmented, noise
 from tests.support.faults import backward
-from tests.support.harness import alone, draws, make_accelerator, messages, on_ranks, plain, rank, thorough_except, warnings_in
+from tests.support.harness import (
+    alone,
+    draws,
+    make_accelerator,
+    messages,
+    on_ranks,
+    plain,
+    rank,
+    thorough_except,
+    warnings_in,
+)
 from tests.support.hf_streams import table
 
 pytestmark = pytest.mark.matrix
@@ -96,7 +106,9 @@ def test_the_very_first_batch_is_not_lost_either(stateful, tmp_path):
 @pytest.mark.parametrize("stop", [3, 4])
 def test_gradient_accumulation_keeps_its_rhythm(stop, tmp_path):
     before = alone(train, "table", True, tmp_path, stop, "exception", 2)
-    assert before + alone(train, "table", True, tmp_path, None, None, 2) == alone(train, "table", True, None, None, None, 2)
+    assert before + alone(train, "table", True, tmp_path, None, None, 2) == alone(
+        train, "table", True, None, None, None, 2
+    )
 
 
 @pytest.mark.parametrize("name", ["table", "stream"])

@@ -1,4 +1,4 @@
-"""SIGKILL ranks and workers at seeded random moments, resume each time, and compare with an undisturbed run."""
+"""Kill and preempt ranks and workers at seeded moments, resume each time, and compare with an undisturbed run."""
 
 import argparse
 import contextlib
@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -20,7 +21,7 @@ import torch
 from accelerate.utils import ProjectConfiguration, set_seed
 from torch.utils.data import DataLoader
 
-from accelerate_dl_patch import RankError, already_sharded, latest_checkpoint
+from accelerate_dl_patch import RankError, already_sharded, latest_checkpoint, preempted
 from tests import conftest  # noqa: F401
 from tests.support.data import Augmented, StatefulStream, noisy_collate
 from tests.support.harness import make_accelerator, on_ranks, rank
@@ -43,13 +44,13 @@ LOADERS = {
 
 
 class Steps:
-    count = 0
+    count = saves = 0
 
     def state_dict(self):
-        return {"count": self.count}
+        return {"count": self.count, "saves": self.saves}
 
     def load_state_dict(self, state):
-        self.count = state["count"]
+        vars(self).update(state)
 
 
 def is_being_saved(folder):
@@ -58,12 +59,21 @@ def is_being_saved(folder):
     return any(not Path(path).with_name("dl_complete_rank0.json").exists() for path in begun)
 
 
-def kill_later(folder, delay, of_worker):
+def strike_later(folder, delay, kind):
     time.sleep(delay)
-    workers = multiprocessing.active_children() if of_worker else []
-    saving = is_being_saved(folder)
-    (folder / "kill").write_text("worker" if workers else "rank, during a save" if saving else "rank")
-    os.kill(workers[0].pid if workers else os.getpid(), signal.SIGKILL)
+    workers = [each.pid for each in multiprocessing.active_children()]
+    if kind == "notice":  # It comes from another process, and to all of this rank's.
+        (folder / "kill").write_text("notice")
+        subprocess.run(["sh", "-c", f"kill {' '.join(map(str, [os.getpid(), *workers]))}"], capture_output=True)
+        return
+    if kind == "worker" and workers:  # The job rides that out, and saves some more before its rank is killed too.
+        (folder / "kill").write_text("worker, then rank")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(workers[0], signal.SIGKILL)
+        time.sleep(1)
+    else:
+        (folder / "kill").write_text("rank, during a save" if is_being_saved(folder) else "rank")
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def train(name, folder, disks, last_step, kill=None):
@@ -79,12 +89,11 @@ def train(name, folder, disks, last_step, kill=None):
     accelerator.register_for_checkpointing(steps)
     if latest_checkpoint(disk / "checkpoints"):
         accelerator.load_state()
-    assert project.iteration == steps.count // SAVE_EVERY
+    assert project.iteration == steps.saves
+    preempted()  # It listens from here on.
     if kill is not None and kill[0] == rank():
-        threading.Thread(target=kill_later, args=(folder, *kill[1:]), daemon=True).start()
+        threading.Thread(target=strike_later, args=(folder, *kill[1:]), daemon=True).start()
     while last_step is None or steps.count < last_step:
-        if kill is not None and (folder / "kill").exists():
-            raise InterruptedError("The kill hit a worker that had finished.")
         for batch in loader:
             inputs = sum(field.float() for field in batch.values())[:, None] / 100
             accelerator.backward((model(inputs) - inputs.sin()).square().mean())
@@ -93,8 +102,12 @@ def train(name, folder, disks, last_step, kill=None):
             steps.count += 1
             if steps.count == last_step:
                 break
-            if steps.count % SAVE_EVERY == 0 and (folder / "saves").exists():
+            is_preempted = preempted()
+            if is_preempted or (steps.count % SAVE_EVERY == 0 and (folder / "saves").exists()):
+                steps.saves += 1
                 accelerator.save_state()
+            if is_preempted:
+                return steps.count
     return [weight.tolist() for weight in model.parameters()]
 
 
@@ -117,11 +130,12 @@ def survive(name, disk_per_node, kills, chance):
         folder, tally = Path(temporary), Counter()
         (folder / "saves").touch()
         for _ in range(kills):
-            kill = chance.randrange(2), chance.uniform(0, 0.5), chance.random() < 0.25
+            kill = chance.randrange(2), chance.uniform(0, 0.5), chance.choice(["rank", "rank", "worker", "notice"])
             try:
-                on_ranks(2, train, name, folder, disks(), None, kill, timeout=60)
+                stopped_at = on_ranks(2, train, name, folder, disks(), None, kill, timeout=60)
+                assert len(set(stopped_at)) == 1
             except RankError as error:
-                if "no answer" in str(error) or not (folder / "kill").exists():
+                if "no answer" in str(error) or kill[2] == "notice" or not (folder / "kill").exists():
                     raise
             tally[(folder / "kill").read_text()] += 1
             (folder / "kill").unlink()

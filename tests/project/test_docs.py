@@ -9,6 +9,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -55,6 +56,8 @@ def test_the_code_samples_run(page, tmp_path):
     from tests.support.trainer import shuffled, train
 
     def run():
+        datasets.config.HF_HUB_OFFLINE = True
+        datasets.config.HF_DATASETS_CACHE = tmp_path / "cache"
         names = trainers_arguments(tmp_path) if page == README else {}
         return len(run_samples(page, tmp_path, **names))
 

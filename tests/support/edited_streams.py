@@ -60,8 +60,8 @@ class Pipeline:
         return (*self.of_first, *self.before, *self.after)
 
     def build(self, folder):
-        members = [source(folder, number, self.files) for number, _ in self.weights]
-        members = [with_steps(each, self.of_first * (not number)) for each, (number, _) in zip(members, self.weights)]
+        numbers = [number for number, _ in self.weights]
+        members = [with_steps(source(folder, each, self.files), () if each else self.of_first) for each in numbers]
         stream = members[0] if len(members) == 1 else self._mixture(members)
         stream = with_steps(stream, self.before)
         stream = stream.shuffle(seed=3, buffer_size=self.buffer) if self.buffer else stream

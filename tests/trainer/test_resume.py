@@ -1,9 +1,7 @@
 """`transformers.Trainer`, with nothing but `apply()`."""
 
 import itertools
-import os
 import shutil
-import signal
 import time
 
 import datasets
@@ -14,10 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset
 import accelerate_dl_patch
 from tests.support.data import StatefulStream, reads
 from tests.support.harness import alone, messages, on_ranks, outcome, rank
-from tests.support.trainer import make_trainer, pack, pad_and_mask, shuffled, stream, table, tokenize, train
+from tests.support.trainer import pack, pad_and_mask, shuffled, stream, table, tokenize, train
 
 transformers = pytest.importorskip("transformers")
-from transformers import Trainer, TrainerCallback, TrainingArguments  # noqa: E402
+from transformers import Trainer  # noqa: E402
 
 pytestmark = pytest.mark.matrix
 

@@ -78,7 +78,9 @@ class Root(steps._BaseExamplesIterable):
         except IncompatibleError as error:
             raise CheckpointError(f"The checkpoint does not fit this loader: {error}. {REMEDY}") from error
         self._state_dict = self.ex_iterable._state_dict
-        shared.stream()._state_dict["examples_iterable"] = self._state_dict  # `datasets` 3 expects the same dict as before.
+        shared.stream()._state_dict["examples_iterable"] = (
+            self._state_dict
+        )  # `datasets` 3 expects the same dict as before.
         return self._state_dict
 
     def _load_as_it_is(self, state_dict: Any) -> None:

@@ -11,7 +11,7 @@ from ...checkpoint.states import AdaptedCursor, AdaptedHistory, AdaptedPlace
 from ...state import rng
 from ...state.snapshot import Snapshot
 from ..contract import ContinuingReader, Item, OpenRequest, PassFacts
-from ..iterators import only_next, started
+from ..iterators import started
 from ..replay import SnapshotSchedule, ended_early, repeated_reads
 from .adapter import LoaderAdapter
 from .history import History, PassRecord
@@ -90,7 +90,9 @@ class AdaptedReader(ContinuingReader):
             self._launch = self._replay(self._start, target.snapshot)
             return self._reach(target)
 
-    def _read(self, target: AdaptedPlace, reach: Callable[[AdaptedPlace], Iterator[Any]]) -> Generator[Item, None, None]:
+    def _read(
+        self, target: AdaptedPlace, reach: Callable[[AdaptedPlace], Iterator[Any]]
+    ) -> Generator[Item, None, None]:
         if target.is_end:
             return
         adapter = self._adapter

@@ -26,7 +26,6 @@ from .deals import Deal, Deals
 from .loading import describe, load_at_once, load_each
 from .order import Dealer, OneByOne, Samplers
 
-
 Spares = list[Any] | None  # indices to pad with if a whole batch is left out; None if the step can be left out too
 
 
@@ -76,7 +75,7 @@ class Fetcher:
         self._spares = spares
         self.left_out: tuple[int, ...] = ()  # the places of the latest batch's bad samples
         self._in_worker = get_worker_info() is not None
-        self._getitems = getattr(self.dataset, "__getitems__", None)
+        self._getitems: Any = getattr(self.dataset, "__getitems__", None)
         self._batches = 0
         self._effects.look_again()
         if snapshot is not None:

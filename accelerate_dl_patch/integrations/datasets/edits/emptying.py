@@ -75,7 +75,11 @@ class Emptier:
         groups = held.beyond + (state["stepped"] > old.settings["offset"])
         rows = max(groups * old.settings["step"] - state["stepped"], 0)
         row_by_row = Outline(REBATCH, [old.child], {"batch_size": 1})
-        after_rows = {"previous_state": state[BELOW], "num_chunks_since_previous_state": rows, "cropped_chunk_length": 0}
+        after_rows = {
+            "previous_state": state[BELOW],
+            "num_chunks_since_previous_state": rows,
+            "cropped_chunk_length": 0,
+        }
         return Held(row_by_row, after_rows, True, [])
 
     def input_of_function(self, held: Held) -> tuple[Held, int]:

@@ -104,8 +104,8 @@ def unpacked(packed: bytes) -> Outline:
 
 
 def outline_of(step: Any, whole: Any = None) -> Outline:
-    """Of a whole stream's tree, or of one that is cut from `whole`. A source is then known by the one that it is from."""
-    origins = {}
+    """Of a whole stream's tree, or of one that is cut from `whole`. A source is then known by its origin in that."""
+    origins: dict[tuple[int, int], Outline] = {}
     for source in outline_of(whole).sources() if whole is not None else ():
         (leaf,) = tree.sources(source.step)
         origins |= {_origin_key(leaf, entry): source for entry in entries_of(leaf)}

@@ -100,8 +100,8 @@ class Pairing:
                 self.changes_maps |= each.kind == MAP
 
     def _align(self, old: list[Outline], new: list[Outline], by_code: bool) -> None:
-        keys = [[(each.kind, each.marks[0] if by_code else each.label) for each in chain] for chain in (old, new)]
-        for verdict, start, stop, new_start, new_stop in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+        before, now = ([(each.kind, each.marks[0] if by_code else each.label) for each in side] for side in (old, new))
+        for verdict, start, stop, new_start, new_stop in SequenceMatcher(None, before, now).get_opcodes():
             if verdict == "equal":
                 self.new_of.update(zip(old[start:stop], new[new_start:new_stop], strict=True))
             elif verdict == "replace" and by_code:

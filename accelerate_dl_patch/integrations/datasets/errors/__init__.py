@@ -1,5 +1,5 @@
 """The samples of a `datasets` stream that cannot be decoded, mapped or filtered.
 
-    guards.py     catching their errors inside the steps, whose generators would end with them
-    places.py     finding a sample's file and row
+guards.py     catching their errors inside the steps, whose generators would end with them
+places.py     finding a sample's file and row
 """

@@ -136,7 +136,7 @@ def _stretches(source: Any) -> Iterator[_Stretch]:
         starts = [None, *sorted(set(marks))]
         yield _Stretch(source, shard, starts[-1], stop)
         for later, earlier in pairwise(reversed(starts)):
-            yield _Stretch(source, shard, earlier, later.rows)  # type: ignore[union-attr]
+            yield _Stretch(source, shard, earlier, later.rows)
 
 
 def _tables_in(stretch: _Stretch) -> Iterator[tuple[int, Any]]:
@@ -159,7 +159,7 @@ def _tables_in(stretch: _Stretch) -> Iterator[tuple[int, Any]]:
 
 def _fields(row: dict[str, Any]) -> dict[str, Any]:
     """The text, bytes and numbers of a row, also those one level down, as an image's are."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{key}": part for key, part in value.items()}
