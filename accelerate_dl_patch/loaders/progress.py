@@ -172,7 +172,9 @@ class Progress:
         if moment.has_been_interrupted:
             return current
         is_unused = waiting == self.observer.window == 1 and graph_nodes() == moment.graph_nodes
-        return current if saves_model and is_unused else None
+        # An iterator that is advanced beside the training loop, as for validation, has used its batch.
+        is_between_steps = any(each.trained_step == each.step for each in activity.open)
+        return current if saves_model and is_unused and not is_between_steps else None
 
     def _may_be_trained_on(self, each: Pass) -> bool:
         if not self.is_training_visible:  # The run may have failed at its very first batch.

@@ -151,3 +151,19 @@ def test_a_script_that_counts_the_batch_as_done_skips_it_without_a_warning(tmp_p
         return [line for line in heard if not line.startswith("Resuming at")]
 
     assert alone(run) == []
+
+
+def test_a_batch_for_validation_between_two_steps_is_not_given_back(tmp_path):
+    def run():
+        accelerator = make_accelerator(stateful=True)
+        loader, validation = accelerator.prepare(DataLoader(range(9)), DataLoader(range(9)))
+        beside = iter(validation)
+        for step, _ in enumerate(loader, 1):
+            backward(accelerator)
+            next(beside)
+            if step == 4:
+                accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        return next(iter(loader)).item(), next(iter(validation)).item()
+
+    assert alone(run) == (4, 4)

@@ -163,7 +163,7 @@ def _describe_source(outline: Outline, origins: dict[tuple[int, int], Outline]) 
     names = [path[-1] for path in paths]
     ends = [sorted(paths), sorted(path[-2:] for path in paths), sorted(names), names]
     outline.marks = [_checksum((made_by, each)) for each in ends]
-    is_files = bool(entries) and path_of(entries[0]) is not None
+    is_files = bool(entries) and path_of(entries[0]) is not None and not made_by  # A generator may be given samples.
     outline.label = "/".join(min(paths)[-2:]) if is_files else made_by or "a table"
     if entries and (origin := origins.get(_origin_key(source, entries[0]))):
         outline.marks[:_ORDER] = origin.marks[:_ORDER]
