@@ -5,6 +5,10 @@ class CheckpointError(RuntimeError):
     """A loader's position cannot be saved, or does not fit the loader it is loaded into."""
 
 
+class LateMismatchError(CheckpointError):
+    """A stream's state has turned out not to fit only as it was read. Users know it as a `CheckpointError`."""
+
+
 class RankError(RuntimeError):
     """Another rank failed, left or never arrived."""
 

@@ -4,9 +4,11 @@ Launchers and schedulers signal every process of a job, and torch's workers die 
 batches before it saves. So a worker ignores the notice, and from then on only waits for its rank to end.
 """
 
+import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1) if os.name == "posix" else ()
 
+_PR_SET_PDEATHSIG = 1
 _LOOK_EVERY = 0.05  # seconds
 _TIME_TO_LEAVE = 1  # second
 
@@ -41,7 +44,7 @@ def workers_outliving_notices(loader: Any) -> Iterator[None]:
 def _start_workers(loader: DataLoader) -> Any:
     del vars(loader)["_get_iterator"]
     init = loader.worker_init_fn
-    loader.worker_init_fn = partial(_begin_in_worker, init)
+    loader.worker_init_fn = partial(_begin_in_worker, init, threading.current_thread() is threading.main_thread())
     others = multiprocessing.active_children()
     try:
         return loader._get_iterator()  # noqa: SLF001  torch's, and the one place where workers are started.
@@ -64,7 +67,10 @@ def _dismiss(pid: int, sentinel: int) -> None:
 # In the worker
 
 
-def _begin_in_worker(init: Callable[[int], None] | None, worker_id: int) -> None:
+def _begin_in_worker(init: Callable[[int], None] | None, is_of_main_thread: bool, worker_id: int) -> None:
+    # The thread below cannot run while a read holds the interpreter's lock. Linux ties this to the parent's thread.
+    if is_of_main_thread and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # Python writes each signal's number to this pipe at once, also while the worker is stuck in a read.
     heard, to_tell = os.pipe()
     os.set_blocking(to_tell, False)

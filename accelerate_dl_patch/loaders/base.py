@@ -166,7 +166,7 @@ class Loader(Facade):
         # A thread that prefetches is out of step with the training, and with its random draws.
         is_in_step = not core.spread.identity.is_in_other_thread
         while not current.finished:
-            if is_in_step and current.step in (current.trained_step, current.plan.first_step):
+            if is_in_step and (current.trained_step is not None or current.step == current.plan.first_step):
                 progress.note_moment(current)
             try:
                 step = current.replay_step() if current.step < current.replay_until else feed.step()

@@ -26,16 +26,21 @@ class Moment(NamedTuple):
     rng_state: rng.RngState
     joint_steps: int  # as in `Progress`
     graph_nodes: int
-    handling: int  # the `id` of the exception, for a script that does all its training inside an `except` block
+    handling: object  # `exception_at_hand`, for a script that does all its training inside an `except` block
 
     @property
     def has_been_interrupted(self) -> bool:
         """Whether the caller runs on behalf of an exception or a signal that has come since."""
-        error = sys.exc_info()[1]
-        if error is not None and id(error) != self.handling:
+        if exception_at_hand() not in (None, self.handling):
             return True
         handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
         return any(frame.f_code in handlers for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def exception_at_hand() -> object:
+    """Tells it from others, without keeping its frames alive. Its address alone may be that of an earlier one."""
+    kind, error, trace = sys.exc_info()
+    return None if error is None else (kind, id(error), trace and trace.tb_lineno)
 
 
 def _code_of(handler: Any) -> CodeType | None:

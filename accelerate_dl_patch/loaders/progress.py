@@ -5,7 +5,6 @@ data, does a loop count for having gone past one batch. The loaders that `skip_f
 of their original.
 """
 
-import sys
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -14,7 +13,7 @@ from ..checkpoint.position import Position, Totals
 from ..messages import warn_once
 from ..sources.bad_samples import tally
 from ..state import rng
-from .in_flight import Moment, graph_nodes
+from .in_flight import Moment, exception_at_hand, graph_nodes
 from .observer import EndedPass, LoopObserver, Training, activity
 from .passes import Pass
 
@@ -81,9 +80,13 @@ class Progress:
             self.latest = current
 
     def note_moment(self, current: Pass) -> None:
-        """The script asks for a batch, and has trained on all that it has had."""
+        """The script asks for a batch. This counts if it is done with all that it has had."""
+        untrained = current.step - (current.trained_step or current.plan.first_step)
+        has_dropped_them = current.trained_step is not None and untrained >= self.observer.window > 0
+        if untrained and not has_dropped_them:
+            return
         position = current.position_later()
-        handling = id(sys.exc_info()[1])
+        handling = exception_at_hand()
         self.moments[current] = Moment(
             next(_turns), current.step, position, rng.capture(), self.joint_steps, graph_nodes(), handling
         )
@@ -171,7 +174,7 @@ class Progress:
             return None
         if moment.has_been_interrupted:
             return current
-        is_unused = waiting == self.observer.window == 1 and graph_nodes() == moment.graph_nodes
+        is_unused = waiting == self.observer.window == 1 and (current.closed or graph_nodes() == moment.graph_nodes)
         # An iterator that is advanced beside the training loop, as for validation, has used its batch.
         is_between_steps = any(each.trained_step == each.step for each in activity.open)
         return current if saves_model and is_unused and not is_between_steps else None

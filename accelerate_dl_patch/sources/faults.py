@@ -8,16 +8,24 @@ from ..state.walk import derives_from
 
 # Libraries' own classes for a lost connection or a timeout: each one's package and name. `integrations/` fills it.
 PASSING_ERRORS: list[tuple[str, str]] = []
+_MARK = "_may_pass"
 _LOST_WORKER = ("DataLoader worker (pid", "DataLoader timed out after")  # torch has no class for these.
 
 
 def may_pass(error: BaseException) -> bool:
     """Whether it is a dead worker, a lost connection or a timeout."""
+    if _MARK in vars(error):
+        return True
     if type(error) is RuntimeError:
         return str(error).startswith(_LOST_WORKER)
     if isinstance(error, (ConnectionError, TimeoutError, asyncio.TimeoutError)):
         return True
     return any(derives_from(error, package, name) for package, name in PASSING_ERRORS)
+
+
+def mark_as_passing(error: BaseException) -> None:
+    """For one that has lost its type on the way from a worker."""
+    vars(error)[_MARK] = True
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torch.utils.data._utils import pin_memory, signal_handling, worker
 from torch.utils.data._utils.worker import WorkerInfo
@@ -22,6 +23,7 @@ from ..notices import workers_outliving_notices
 from ..settings import settings
 from ..state import rng
 from .bad_samples import tally
+from .faults import mark_as_passing, may_pass
 
 Task = tuple[Any, ...] | None  # a reader's method and its arguments; None passes the turn
 
@@ -31,9 +33,20 @@ _TIME_TO_DIE = 0.5  # seconds from when a process closes its files until it is s
 class Note:
     """What a worker reports beside a batch. Being no container keeps it away from the pinning thread."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: Any, fault: ExceptionWrapper | None = None) -> None:
         self.content = content
-        self.bad_samples = tally.take_report()
+        self._fault = fault
+        self._bad_samples = tally.take_report()
+
+    def receive(self) -> None:
+        """In the training process."""
+        tally.receive(self._bad_samples)
+        if self._fault is not None:
+            try:
+                self._fault.reraise()
+            except Exception as error:
+                mark_as_passing(error)
+                raise
 
 
 class _TaskDataset(Dataset[Any]):
@@ -45,7 +58,14 @@ class _TaskDataset(Dataset[Any]):
         return self.reader.dataset
 
     def __getitem__(self, task: Task) -> Any:
-        return task and getattr(self.reader, task[0])(*task[1:])
+        try:
+            return task and getattr(self.reader, task[0])(*task[1:])
+        except Exception as error:
+            if not may_pass(error):
+                raise
+            # torch makes a `RuntimeError` of an error that it cannot build from a string, as many network errors are.
+            info: Any = get_worker_info()
+            return None, Note(None, fault=ExceptionWrapper(where=f"in DataLoader worker process {info.id}"))
 
 
 @contextmanager
@@ -225,7 +245,7 @@ class Workers:
         try:
             for reply in _awaited(replies):
                 if reply is not None:
-                    tally.receive(reply[1].bad_samples)
+                    reply[1].receive()
                 yield reply
                 if pool.persistent_workers and self.seeding is seeding:  # A nested pass may have put others in place.
                     self._pool, self._tasks = pool, feed

@@ -16,7 +16,7 @@ from ..ranks.preemption import Notice
 
 _EVENTS_OF_CALLBACK = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end")
 _SENTINEL = "checkpoint-is-incomplete.txt"
-_have_saved: "WeakSet[Any]" = WeakSet()  # managers whose timers may yet fire, and must not stop a later `train`
+_have_stopped: "WeakSet[Any]" = WeakSet()  # managers whose timers may yet fire, and must not stop a later `train`
 
 
 class Preemption:
@@ -25,7 +25,9 @@ class Preemption:
         self._callback: Any = next((each for each in callbacks if getattr(each, "jit_manager", None)), None)
         self._manager: Any = self._callback and self._callback.jit_manager
         self._notice = Notice("notice to Trainer")
-        self.has_saved = False
+        self._args = trainer.args
+        self._saved_step: int | None = None  # of the latest checkpoint
+        self.has_saved = False  # on a notice
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -36,32 +38,44 @@ class Preemption:
         self._notice.listen(each for each in NOTICES if each == signal.SIGTERM or not signal.getsignal(each))
         for event in _EVENTS_OF_CALLBACK:
             setattr(self._callback, event, _no_change)
+        limit = self._args.save_total_limit
         try:
             yield
         finally:
+            self._args.save_total_limit = limit
             for event in _EVENTS_OF_CALLBACK:
                 delattr(self._callback, event)
             self._notice.stop_listening()
 
-    def _after_event(self, stock: Function, *args: Any) -> Any:
+    def on_train_begin(self, stock: Function, args: Any, state: Any, control: Any) -> Any:
+        self._saved_step = int(state.global_step) or None
+        return stock(args, state, control)
+
+    def on_save(self, stock: Function, args: Any, state: Any, control: Any) -> Any:
+        self._saved_step = state.global_step
+        return stock(args, state, control)
+
+    def _after_event(self, stock: Function, args: Any, state: Any, control: Any) -> Any:
         """The other callbacks come first, as they do before any other checkpoint."""
-        control = stock(*args)
+        control = stock(args, state, control)
         if self._callback is None:
             return control
-        self._notice.is_heard |= self._manager.is_checkpoint_requested and self._manager not in _have_saved
-        if self._notice.has_come(waits=True):
-            control.should_training_stop = True
-            control.should_save = False  # A second save would overwrite the folder as the kill comes.
-            self._save_once()
+        self._notice.is_heard |= self._manager.is_checkpoint_requested and self._manager not in _have_stopped
+        if not self._notice.has_come(waits=True):
+            return control
+        _have_stopped.add(self._manager)
+        control.should_training_stop = True
+        # A second save of one step would overwrite its folder as the kill comes.
+        control.should_save = False
+        if not self.has_saved and self._saved_step != state.global_step:
+            self._save()
+        self._args.save_total_limit = None  # At its end, Trainer would delete all but the best checkpoint.
         return control
 
     on_step_begin = on_step_end = on_epoch_end = _after_event
 
-    def _save_once(self) -> None:
-        if self.has_saved:
-            return
+    def _save(self) -> None:
         self.has_saved = True
-        _have_saved.add(self._manager)
         try:
             self._manager.execute_jit_checkpoint()
         except FileNotFoundError as error:  # On a shared disk, all ranks try to delete one marker.

@@ -49,6 +49,7 @@ class DrawsItsBatches:
     """From a global generator, one batch at a time."""
 
     batch_size = 3
+    sampler = None  # Older versions of Accelerate look at it.
 
     def __iter__(self):
         left = list(range(SIZE))

@@ -10,17 +10,17 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from datasets import iterable_dataset as steps
+from datasets.formatting import get_formatter
 from torch.utils.data import get_worker_info
 
-from ...checkpoint.decide import REMEDY
-from ...errors import CheckpointError, IncompatibleError
+from ...errors import CheckpointError, IncompatibleError, LateMismatchError
 from ...settings import settings
 from ...sources.bad_samples import is_named
 from ...sources.faults import add_note
-from . import states, tree
+from . import rebatch, states, tree
 from .edits import outline
 from .edits.carrying import carried_over
-from .errors import guards, places
+from .errors import decoding, functions, places
 
 _PREPARE = "_prepare_ex_iterable_for_iteration"
 
@@ -32,8 +32,10 @@ class _Pass:
         self.stream: Any = ref(stream)
         self.whole = stream._ex_iterable
         self.saved_outline = (stream._starting_state_dict or {}).get(states.OUTLINE)
-        # `datasets` would decode the tables itself, where no bad sample can be left out.
-        self.offers_tables = not (settings.skip_errors and stream._formatting and not stream._formatting.is_table)
+        # `datasets` decodes a formatted stream's tables itself, where no bad sample could be left out.
+        formatting = stream._formatting
+        decodes = settings.skip_errors and formatting and not formatting.is_table
+        self.formatter = get_formatter(formatting.format_type, features=stream.features) if decodes else None
         self.running: Any = None
         self.table_given: Any = None
 
@@ -73,10 +75,10 @@ class Root(steps._BaseExamplesIterable):
             else:
                 old = outline.unpacked(shared.saved_outline)
                 new = outline.outline_of(self.ex_iterable, shared.whole)
-                self.ex_iterable = carried_over(old, state_dict, new, guards.guard)
+                self.ex_iterable = carried_over(old, state_dict, new, guard)
                 self._note_outline()
         except IncompatibleError as error:
-            raise CheckpointError(f"The checkpoint does not fit this loader: {error}. {REMEDY}") from error
+            raise LateMismatchError(f"The checkpoint does not fit this loader: {error}.") from error
         self._state_dict = self.ex_iterable._state_dict
         shared.stream()._state_dict["examples_iterable"] = (
             self._state_dict
@@ -90,16 +92,17 @@ class Root(steps._BaseExamplesIterable):
             raise IncompatibleError("the stream's state was made for other steps or other sources") from error
 
     def _begin(self) -> Any:
-        guards.guard(self.ex_iterable)
+        guard(self.ex_iterable)
         self._pass.running = self.ex_iterable
         return self.ex_iterable
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._begin())
+        step = self._begin()
+        return decoding.decoded(step, self._pass.formatter) if self._pass.formatter and step.iter_arrow else iter(step)
 
     @property
     def iter_arrow(self) -> Any:
-        return self._iter_arrow if self.ex_iterable.iter_arrow and self._pass.offers_tables else None
+        return self._iter_arrow if self.ex_iterable.iter_arrow and self._pass.formatter is None else None
 
     def _iter_arrow(self) -> Iterator[Any]:
         shared = self._pass
@@ -107,6 +110,17 @@ class Root(steps._BaseExamplesIterable):
             shared.table_given = table
             yield key, table
             shared.table_given = None
+
+
+def guard(root: Any) -> None:
+    """In place, on a copy of a tree that is about to be read."""
+    for step in tree.walk(root):
+        if type(step) is steps.FormattedExamplesIterable:
+            step.__class__ = decoding.GuardedDecoding
+        elif type(step) in (steps.MappedExamplesIterable, steps.FilteredExamplesIterable):
+            functions.guard_function(step)
+        else:
+            rebatch.keep_linked(step)
 
 
 def _opened(step: Any) -> Any:

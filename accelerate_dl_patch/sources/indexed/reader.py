@@ -7,6 +7,8 @@ changes with each batch, so that a resume can go on from them.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
+from itertools import chain
+from numbers import Integral
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -134,7 +136,8 @@ class Fetcher:
 
     def _padding(self, spares: list[Any]) -> Any:
         """One sample, for a rank whose whole batch is left out, and which has to take the step with the others."""
-        for index in spares:
+        are_numbers = isinstance(spares[0], Integral) and hasattr(self.dataset, "__len__")
+        for index in chain(spares, range(len(self.dataset)) if are_numbers else ()):
             left_out: list[int] = []
             samples = self._samples([index], left_out)
             if not left_out:

@@ -21,6 +21,7 @@ from ...checkpoint.stored import thaw
 from ...errors import IncompatibleError
 from ...messages import warn_once
 from ...process import process_count, process_rank
+from ...settings import settings
 from ...state import rng
 from ...state.attributes import ChangedAttributes
 from ...state.declared import declares_state
@@ -117,9 +118,11 @@ class StreamSource(Source):
         restore = request.resume is not None or self._inherited
         self._inherited = False
         old_share = self._old_share(request)
-        targets = [
-            SeekTarget(request.epoch, setup, state, restore, old_share, request.reach) for state in saved.workers
-        ]
+        must_fit = request.resume is not None and request.resume.is_stateful and settings.on_mismatch == "raise"
+        target = SeekTarget(
+            request.epoch, setup, WorkerState(), restore, old_share, request.reach, may_replay=not must_fit
+        )
+        targets = [target._replace(state=state) for state in saved.workers]
         log = rng.RngLog(LOGGED_READS + batching.snapshot_every + request.read_ahead, saved.rng_log)
         shape = self._shape
         order = self._kind.resizer.order(shape.whole) if shape.needs_one_order else None

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import get_worker_info
 
 from ...checkpoint.states import WorkerState
+from ...errors import CheckpointError, LateMismatchError
+from ...messages import warn_inexact
 from ...state.effects import SideEffects, is_time_to_look
 from ...state.snapshot import Snapshot
 from ..common_rng import with_rng_of_rank_zero
@@ -22,6 +24,11 @@ from .copy import StreamCopy
 from .kind import PipeSetup
 
 T = TypeVar("T")
+
+_REMEDY = (
+    "Undo the change until the epoch ends. To skip as many steps of the new data as stock does, call "
+    'accelerate_dl_patch.apply(on_mismatch="continue").'
+)
 
 
 class Batching(NamedTuple):
@@ -43,6 +50,7 @@ class SeekTarget(NamedTuple):
     old_share: Share | None = None  # with which the samples after the snapshot were read, if that was another
     reach: Reach = Reach.AS_STOCK
     is_retry: bool = False  # whether the pass has been open before, and has raised
+    may_replay: bool = False  # whether to read from the top, as stock does, if the state turns out not to fit
 
 
 class Batch(NamedTuple):
@@ -93,8 +101,11 @@ class StreamWorker:
         stream = self.stream
         wanted = self._target.state.samples
         share = self._target.old_share or self._batching.share
-        # Less than a batch is missing after a short one, which met the end.
-        self._read(share, min(wanted - stream.state.samples, share.total))
+        try:  # Less than a batch is missing after a short one, which met the end.
+            self._read(share, min(wanted - stream.state.samples, share.total))
+        except LateMismatchError as error:
+            self._replay_instead(error)
+            return
         if stream.ended and stream.state.samples < wanted:
             raise ended_early(stream.state.samples, wanted, "samples")
         if self._target.old_share and not self.is_behind:
@@ -102,7 +113,21 @@ class StreamWorker:
 
     def read(self) -> Batch | None:
         share = self._batching.share
-        return None if self.stream.ended else self._read(share, share.total)
+        try:
+            return None if self.stream.ended else self._read(share, share.total)
+        except LateMismatchError as error:
+            self._replay_instead(error)
+        return self.read()
+
+    def _replay_instead(self, error: LateMismatchError) -> None:
+        target = self._target
+        if not target.may_replay or target.state.snapshot is None:
+            raise CheckpointError(f"{error} {_REMEDY}") from error
+        warn_inexact(f"{error} It is read from its top, and samples may be lost or repeated.", any_rank=True)
+        self.open(target._replace(state=WorkerState(target.state.samples, start=target.state.start), is_retry=False))
+        share = target.old_share or self._batching.share
+        while self.is_behind:
+            self.stream.take(min(target.state.samples - self.stream.state.samples, share.total))
 
     def _read(self, share: Share, count: int) -> Batch | None:
         stream = self.stream

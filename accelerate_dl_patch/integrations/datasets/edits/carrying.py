@@ -26,17 +26,22 @@ _DRAWS = ("bit_generator_state", "bit_generator_index_offset")  # in a mixture's
 def carried_over(old: Outline, state: Any, new: Outline, prepare: Callable[[Any], None]) -> Any:
     """A copy of the new tree, with the state from which it goes on. `prepare` is as for `Emptier`."""
     pairing = Pairing(old, new)
+    _warn_of_other_order(pairing)
     if pairing.is_unchanged(old, new):
         return tree.loaded(unchanged(old, new), state)
-    _check_same_order(pairing)
     as_tables = False  # Whatever reads tables at the top has a step of its own for that.
     return _Carrier(pairing, prepare).carry(Held(old, state, as_tables, []), new)
 
 
-def _check_same_order(pairing: Pairing) -> None:
+def _warn_of_other_order(pairing: Pairing) -> None:
+    """It is no error, because a shuffle without a seed may be the cause, and reading from the top would not help."""
     for old, new in pairing.new_of.items():
         if old.is_reordering_of(new):
-            raise IncompatibleError(f"the files of {old.label} have another order, as after a change of the seed")
+            warn_inexact(
+                f"The files of {old.label} have another order than in the saved run, so samples of this epoch are lost "
+                "or repeated. Keep the shuffle's seed until the epoch ends.",
+                any_rank=True,
+            )
 
 
 class _Carrier:
@@ -78,20 +83,25 @@ class _Carrier:
             step = _over(added_rebatch(step, batch_size=1), step)
         carried = Carried(step, as_tables)
         if rows:
-            self._check_rows(rows, _over(carried, step), new)
+            rows = self._like_later_rows(rows, _over(carried, step)) if self._pairing.changes_maps else rows
+            self._warn_of_new_functions(rows, new)
         return _over(carried, step, state_with(rows))
 
-    def _check_rows(self, rows: list[Row], following: Any, new: Outline) -> None:
-        """They have been through the old steps below this point, and later rows go through the new ones."""
-        if self._pairing.changes_maps:
-            trial = tree.loaded(tree.rebuilt(following), following.state_dict())
-            self._prepare(trial)
-            _, first = next(iter(trial), rows[0])
-            if differing := first.keys() ^ rows[0][1].keys():
-                raise IncompatibleError(
-                    "a map is added or removed before a shuffle or a batched map, and the rows that are past it "
-                    f"differ from later ones in the columns {sorted(differing)}"
-                )
+    def _like_later_rows(self, rows: list[Row], following: Any) -> list[Row]:
+        """They have been through the old steps below this point, and have to share batches with those of the new."""
+        trial = tree.loaded(tree.rebuilt(following), following.state_dict())
+        self._prepare(trial)
+        _, later = next(iter(trial), None) or next(iter(tree.loaded(trial, {})), rows[0])
+        _, waiting = rows[0]
+        if missing := later.keys() - waiting.keys():
+            raise IncompatibleError(
+                "a map is added or removed before a shuffle or a batched map, and the rows that are past it lack the "
+                f"columns {sorted(missing)}"
+            )
+        surplus = waiting.keys() - later.keys()
+        return [(key, {name: value for name, value in row.items() if name not in surplus}) for key, row in rows]
+
+    def _warn_of_new_functions(self, rows: list[Row], new: Outline) -> None:
         for each in self._pairing.added_functions.intersection(new.walk()):
             warn_inexact(
                 f"At the checkpoint, {len(rows)} rows were already past the place of the new {each.kind} {each.label}, "

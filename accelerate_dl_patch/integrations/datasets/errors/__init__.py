@@ -2,4 +2,5 @@
 
 guards.py     catching their errors inside the steps, whose generators would end with them
 places.py     finding a sample's file and row
+    fields.py     what a sample holds, by which it is recognised
 """

@@ -5,32 +5,40 @@ error. Straight from a source, the source's own count tells. Behind a table, a s
 looked for in the rows that the sources have read lately.
 """
 
-import reprlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from datasets import iterable_dataset as steps
 
+from ....checkpoint.files import digest
 from .. import tree
 from ..entries import entries_of, name_of, path_of
 from ..seeking import bookmark
+from .fields import fields_of, rows_like, shown
 
 _MOST_BYTES = 2**28  # that are read again to find one sample
 _MOST_LISTED = 4
-
-_short = reprlib.Repr()
-_short.maxstring = 80
-_short.maxdict = 6
 
 
 class Sample(NamedTuple):
     name: str
     identity: object  # the same in every epoch
+
+
+class _Clue(NamedTuple):
+    """What the steps' states tell of a row."""
+
+    source: Any = None
+    shard: int = 0
+    row: int = 0
+    is_sure: bool = False
+    fields: dict[str, Any] | None = None  # from before any function
 
 
 class _Stretch(NamedTuple):
@@ -52,51 +60,67 @@ class Finder:
 
     def find(self, row: dict[str, Any], is_latest: bool = True) -> Sample:
         """`is_latest` if it is the last one that the step has given."""
-        fields = _fields(row)
-        origin = _origin_of_latest(self._step) if is_latest else None
-        if isinstance(origin, tuple):
-            return _at(*origin, fields)
+        fields = fields_of(row)
+        clue = _clue_to_latest(self._step) if is_latest else _Clue()
+        if clue.is_sure:
+            return _at(clue.source, clue.shard, clue.row, fields)
         with suppress(Exception):  # The error to report is the sample's, and not one of this search.
-            if (sample := self._search(fields if origin is None else _fields(origin))) is not None:
+            if (sample := self._search(clue, clue.fields or fields)) is not None:
                 return sample
-        content = repr(fields)
+        content = digest(fields)
         self._times_met[content] += 1
-        name = f"the row with {_shown(fields)}, which comes before {reached(self._step)}"
+        name = f"the row with {shown(fields)}, which comes before {reached(self._step)}"
         return Sample(name, (content, self._times_met[content]))
 
-    def _search(self, fields: dict[str, Any]) -> Sample | None:
+    def _search(self, clue: _Clue, fields: dict[str, Any]) -> Sample | None:
         room = _MOST_BYTES
-        for stretch in _latest_first(self._step):
-            for first, table in _tables_in(stretch):
-                for number in _rows_like(table, fields):
-                    sample = _at(stretch.source, stretch.shard, first + number, fields)
-                    if sample.identity not in self._found:
-                        self._found.add(sample.identity)
-                        return sample
-                if (room := room - table.nbytes) < 0:
-                    return None
-        return None
+        found_before = None  # A stream may give a row twice.
+        for stretch, first, table in _tables_lately_read(self._step):
+            rows = [first + number for number in rows_like(table, fields)]
+            if (stretch.source, stretch.shard) == (clue.source, clue.shard) and clue.row in rows:
+                return _at(clue.source, clue.shard, clue.row, fields)
+            for row in rows:
+                sample = _at(stretch.source, stretch.shard, row, fields)
+                if sample.identity not in self._found:
+                    self._found.add(sample.identity)
+                    return sample
+                found_before = sample
+            if (room := room - table.nbytes) < 0:
+                break
+        return found_before
 
 
-def _origin_of_latest(step: Any) -> tuple[Any, int, int] | dict[str, Any] | None:
-    """The source, shard and row of the step's latest row. Or else that row before any function, if it is known."""
+def _clue_to_latest(step: Any) -> _Clue:
+    state = step._state_dict
+    below = getattr(step, "ex_iterable", None)
+    if isinstance(step, (steps.BufferShuffledExamplesIterable, steps.StepExamplesIterable)):
+        return _Clue()
+    if below is None:
+        is_source = "shard_idx" in state
+        return _Clue(step, state["shard_idx"], state["shard_example_idx"] - 1, is_sure=True) if is_source else _Clue()
+    if isinstance(step, steps.RebatchedArrowExamplesIterable) and state["previous_state"]:
+        return _clue_in_table(step) if step.batch_size == 1 and not tree.children(below) else _Clue()
+    if isinstance(step, steps.MappedExamplesIterable) and state["previous_state"]:  # It reads ahead.
+        return _Clue()
+    clue = _clue_to_latest(below)
     _, undecoded = getattr(step, "latest_input", None) or (None, None)
     if isinstance(undecoded, pa.Table):
-        return undecoded.to_pylist()[0] if len(undecoded) == 1 else None
-    state = step._state_dict
-    if state.get("previous_state") or not (hasattr(step, "ex_iterable") or "shard_idx" in state):
-        return None  # It reads ahead, or mixes.
-    if isinstance(step, (steps.BufferShuffledExamplesIterable, steps.StepExamplesIterable)):
-        return None
-    if hasattr(step, "ex_iterable"):
-        return _origin_of_latest(step.ex_iterable)
-    return step, state["shard_idx"], state["shard_example_idx"] - 1
+        return clue._replace(fields=fields_of(undecoded.to_pylist()[0])) if len(undecoded) == 1 else _Clue()
+    return clue
+
+
+def _clue_in_table(rebatch: Any) -> _Clue:
+    """It counts the rows since an earlier state of the source. At the top of a file, that may be misleading."""
+    source, state = rebatch.ex_iterable, rebatch._state_dict
+    shard, earlier = source._state_dict["shard_idx"], state["previous_state"]
+    first = earlier["shard_example_idx"] if earlier["shard_idx"] == shard else 0
+    return _Clue(source, shard, first + state["num_chunks_since_previous_state"] - 1)
 
 
 def _at(source: Any, shard: int, row: int, fields: dict[str, Any]) -> Sample:
     entry = entries_of(source)[shard]
     folder_and_name = tuple(name_of(entry).split("/")[-2:])
-    return Sample(f"row {row} of {_file(entry)}, with {_shown(fields)}", (folder_and_name, row))
+    return Sample(f"row {row} of {_file(entry)}, with {shown(fields)}", (folder_and_name, row))
 
 
 def _file(entry: Any) -> str:
@@ -121,11 +145,12 @@ def reached(step: Any) -> str:
     return " and ".join(ends[:_MOST_LISTED]) + more or "the end of its files"
 
 
-def _latest_first(step: Any) -> list[_Stretch]:
-    """Only the library's readers of tables are run again. A user's generator may not bear that."""
+def _tables_lately_read(step: Any) -> Iterator[tuple[_Stretch, int, Any]]:
+    """The latest first. Only the library's readers of tables are run again. A user's generator may not bear that."""
     sources = [each for each in _begun_sources(step) if isinstance(each, steps.ArrowExamplesIterable)]
     by_age = [(age, stretch) for source in sources for age, stretch in enumerate(_stretches(source))]
-    return [stretch for _, stretch in sorted(by_age, key=lambda each: each[0])]
+    for _, stretch in sorted(by_age, key=itemgetter(0)):
+        yield from ((stretch, first, table) for first, table in _tables_in(stretch))
 
 
 def _stretches(source: Any) -> Iterator[_Stretch]:
@@ -155,29 +180,3 @@ def _tables_in(stretch: _Stretch) -> Iterator[tuple[int, Any]]:
         first += len(table)
         if first >= stretch.stop:
             return
-
-
-def _fields(row: dict[str, Any]) -> dict[str, Any]:
-    """The text, bytes and numbers of a row, also those one level down, as an image's are."""
-    flat: dict[str, Any] = {}
-    for name, value in row.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": part for key, part in value.items()}
-        else:
-            flat[name] = value.item() if getattr(value, "ndim", None) == 0 else value
-    return {name: value for name, value in flat.items() if isinstance(value, (str, bytes, int, float, type(None)))}
-
-
-def _shown(fields: dict[str, Any]) -> str:
-    return _short.repr({name: value for name, value in fields.items() if not isinstance(value, bytes)})
-
-
-def _rows_like(table: Any, fields: dict[str, Any]) -> list[int]:
-    """Those that agree in all the columns that both have. A float may have lost digits on its way."""
-    flat = table.flatten()
-    names = [name for name in flat.column_names if name in fields and not isinstance(fields[name], float)]
-    numbers = list(range(len(table))) if names else []
-    for name in sorted(names, key=lambda name: flat[name].nbytes):
-        values = flat[name].take(numbers).to_pylist() if numbers else []
-        numbers = [number for number, value in zip(numbers, values, strict=True) if value == fields[name]]
-    return numbers
