@@ -40,7 +40,8 @@ class Stuck(Dataset):
         return 40
 
     def __getitem__(self, index):
-        time.sleep(600 * (index > 5))
+        if index > 5:
+            sum(range(10**12))  # It holds the interpreter's lock all the while.
         return index
 
 
@@ -57,6 +58,7 @@ def test_a_script_without_a_handler_dies_of_the_notice_and_so_do_its_stuck_worke
         rank = FORK.Process(target=job, args=(theirs,))
         rank.start()
         workers = list(map(psutil.Process, ours.recv()))
+        time.sleep(0.3)
         os.killpg(rank.pid, signal.SIGTERM)
         _, left = psutil.wait_procs(workers, timeout=3)
         left = [each for each in left if each.status() != psutil.STATUS_ZOMBIE]

@@ -183,7 +183,7 @@ class Progress:
         if not self.is_training_visible:  # The run may have failed at its very first batch.
             return each.plan.resume is None and each.epoch == 0 and each.step == 1
         is_known_loop = each.plan.is_loop or self.observer.has_seen_training_in(each.opener)
-        return each is self.trained or is_known_loop
+        return each is self.trained or is_known_loop or (bool(self.observer.trains) and not each.closed)
 
     def with_observations(self, position: Position, of: Pass | None) -> Position:
         observer = self.observer

@@ -167,3 +167,35 @@ def test_a_batch_for_validation_between_two_steps_is_not_given_back(tmp_path):
         return next(iter(loader)).item(), next(iter(validation)).item()
 
     assert alone(run) == (4, 4)
+
+
+@pytest.mark.parametrize("way", ["after a StopIteration", "after a batch that was dropped", "after the except block"])
+def test_other_shapes_of_loop(way, tmp_path):
+    failing = 5 if way == "after a StopIteration" else 3
+
+    def run():
+        accelerator = make_accelerator(stateful=True)
+        loader = accelerator.prepare(DataLoader(range(5)))
+        batches = iter(loader)
+        try:
+            for step in range(9):
+                try:
+                    next(batches)
+                except StopIteration:
+                    batches = iter(loader)
+                    next(batches)
+                loss = torch.ones((), requires_grad=True) * 2
+                if step == failing:
+                    raise MemoryError
+                if (way, step) != ("after a batch that was dropped", 2):
+                    accelerator.backward(loss)
+        except MemoryError:
+            if way != "after the except block":
+                accelerator.save_state(tmp_path)
+        del batches
+        if way == "after the except block":
+            accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        return next(iter(loader)).item()
+
+    assert alone(run) == failing % 5

@@ -206,3 +206,21 @@ def test_the_errors_of_http_clients_count():
     passing = [requests.ConnectionError(), requests.ReadTimeout(), urllib3.exceptions.ProtocolError()]
     assert all(map(may_pass, passing))
     assert not any(map(may_pass, [requests.HTTPError(), FileNotFoundError(), RuntimeError("timed out")]))
+
+
+def test_a_workers_error_that_torch_cannot_rebuild_is_retried(tmp_path):
+    import urllib3
+
+    faults = Faults(tmp_path, [7])
+
+    def as_urllib3(index):
+        try:
+            faults(index)
+        except ConnectionError as error:
+            raise urllib3.exceptions.ReadTimeoutError(None, "/", "timed out") from error
+
+    def run():
+        without_pauses()
+        return len(trained_on(lambda: LOADERS["table"](as_urllib3, num_workers=1), epochs=1))
+
+    assert (alone(run), faults.count) == (SIZE // 3, 1)

@@ -81,6 +81,7 @@ def test_a_collators_error_names_the_batch_and_is_not_passed_over():
 )
 @example("__getitems__", {0, 5, 22}, 1, 0, 2, False)
 @example("__getitems__", {2, 3, 22}, 2, 2, 1, False)
+@example("__getitems__", {0, 1}, 1, 0, 2, False)
 @example("lists of indices", {1, 4, 5}, 2, 0, 2, False)
 def test_bad_samples_at_seeded_places_cost_no_good_one(name, bad, size, workers, world, dispatches):
     def run(**options):

@@ -71,3 +71,25 @@ def test_a_script_that_handles_sigusr1_trains_on_and_gets_its_handlers_back(tmp_
         return steps, heard, signal.getsignal(signal.SIGTERM)
 
     assert alone(run) == alone(run, patched=False) == (7, ["signal"], signal.SIG_DFL)
+
+
+def test_a_notice_during_a_regular_save_does_not_write_that_checkpoint_again(tmp_path):
+    class Counting(transformers.Trainer):
+        saved = ()
+
+        def _save_checkpoint(self, *args, **kwargs):
+            Counting.saved += (self.state.global_step,)
+            super()._save_checkpoint(*args, **kwargs)
+
+    def run():
+        options = OPTIONS | {"save_strategy": "steps", "save_steps": 2}
+        return preempted(tmp_path, table, Scheduler("on_save", 2), kind=Counting, **options), Counting.saved
+
+    assert alone(run) == (2, (2,))
+
+
+def test_the_notices_checkpoint_outlasts_the_best_one(tmp_path):
+    best = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    options = OPTIONS | best | {"load_best_model_at_end": True, "save_total_limit": 1}
+    alone(lambda: preempted(tmp_path, table, Scheduler("on_step_end", 3), **options))
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]

@@ -1,14 +1,22 @@
 """The files, or other pieces of data, that a source of a `datasets` stream reads one after the other."""
 
 import zlib
+from copy import deepcopy
 from typing import Any
+
+import numpy as np
+
+from .streams import steps_module
 
 _PLAIN = (int, float, type(None))
 
 
 def entries_of(source: Any) -> list[Any]:
-    """One for each of its shards. Of several lists that go together, this is the one with the paths."""
-    arguments = list(getattr(source, "kwargs", {}).values())
+    """One for each of its shards, in their order. Of several lists that go together, this is the one with the paths."""
+    given = getattr(source, "kwargs", {})
+    if isinstance(getattr(source, "generator", None), np.random.Generator):  # `datasets` 3 shuffles them as it reads.
+        given = steps_module()._shuffle_gen_kwargs(deepcopy(source.generator), given)
+    arguments = list(given.values())
     lists = [value for value in arguments if isinstance(value, list)]
     with_paths = [entries for entries in lists if entries and path_of(entries[0])]
     return next(iter(with_paths or lists), arguments[:1] or [None])

@@ -98,8 +98,8 @@ class DatasetsKind(StreamKind):
         names = sorted(name for pipeline in pipelines for name in _file_names(pipeline))
         return Description(
             label=f"{type(dataset).__name__} {zlib.crc32(repr(names).encode()):x}",
-            size=f"{dataset.n_shards} shards" if streams.is_hf_stream(dataset) else None,
-            whole_size=" and ".join(f"{pipeline.num_shards} shards" for pipeline in pipelines),
+            size=f"{tree.shards_of(dataset)} shards" if streams.is_hf_stream(dataset) else None,
+            whole_size=" and ".join(f"{tree.shards_of(pipeline)} shards" for pipeline in pipelines),
             seeking_note=seek_limits(dataset),
             pipeline=outlines_of(pipelines),
         )
@@ -134,7 +134,7 @@ class DatasetsKind(StreamKind):
 
 def _has_many_parts(step: Any) -> bool:
     is_concatenation = isinstance(step, streams.steps_module().VerticallyConcatenatedMultiSourcesExamplesIterable)
-    return is_concatenation and step.num_shards > _MOST_PARTS
+    return is_concatenation and tree.shards_of(step) > _MOST_PARTS
 
 
 def _node_split(stream: Any, shard: LogicalShard) -> Any:

@@ -31,6 +31,14 @@ def sources(step: Any) -> list[Any]:
     return [leaf for leaf in walk(step) if not children(leaf)]
 
 
+def shards_of(step: Any) -> int:
+    """Of a step or a stream. 0 if it cannot tell, as after `repeat` in `datasets` 3."""
+    try:
+        return step.num_shards
+    except NotImplementedError:
+        return 0
+
+
 def with_children(step: Any, new_children: list[Any]) -> Any:
     """A copy of the step that reads from other steps."""
     step = copy(step)

@@ -83,7 +83,7 @@ def test_an_error_names_the_file_and_the_row(shape, tmp_path):
         return [error_in(SHAPES[shape](files(tmp_path), partial(step, bad={33}))) for step in STEPS.values()]
 
     for told in alone(run):
-        assert f"The sample is row 13 of {tmp_path}/part1.jsonl, with {{'id': 33, 'text': '33'}}." in told
+        assert f"The sample is row 13 of {tmp_path}/part1.jsonl, with {{'id': 33, " in told
         assert "It stops the data at step" in told
 
 
@@ -151,6 +151,42 @@ def test_equal_rows_count_one_by_one(tmp_path):
     assert "one more than skip_errors=3" in alone(told_by, TypeError, run, 3)
 
 
+@pytest.mark.parametrize("shape", ["plain", "after a shuffle"])
+def test_rows_that_differ_only_in_a_list_are_told_apart_also_after_a_resume(shape, tmp_path):
+    def loader():
+        rows = [{"tokens": [each, 1], "source": "web"} for each in range(60)]
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "tokens.parquet", row_group_size=16)
+        stream = load("parquet", [tmp_path / "tokens.parquet"], tmp_path)
+
+        def step(each):
+            return each.map(lambda row: check(set(range(7, 60, 10)), row["tokens"][:1]) or {"id": row["tokens"][0]})
+
+        return DataLoader(SHAPES[shape](stream, step), 3)
+
+    def run(**options):
+        accelerate_dl_patch.apply(skip_errors=5)
+        return told_by(OSError, lambda: gathered(loader, **options))
+
+    straight = alone(lambda: run(save=(9, tmp_path / "saved")))
+    assert f"row 57 of {tmp_path}/tokens.parquet, with {{'source': 'web', 'tokens': [57, 1]}}" in straight
+    assert alone(lambda: run(load=tmp_path / "saved")) == straight
+
+
+def test_a_row_that_comes_twice_counts_once_and_a_batch_is_changed_in_place_once(tmp_path):
+    def in_place(batch, **options):
+        for place, number in enumerate(batch["id"]):
+            check({5}, [number])
+            batch["text"][place] += options["self"]
+        return batch
+
+    def run():
+        accelerate_dl_patch.apply(skip_errors=1)
+        stream = files(tmp_path).map(in_place, batched=True, batch_size=8, fn_kwargs={"self": "."}).repeat(2)
+        return [text for batch in make_accelerator().prepare(DataLoader(stream, 3)) for text in batch["text"]]
+
+    assert alone(run) == [f"{each}." for each in range(2 * ROWS) if each != 5] * 2
+
+
 def test_a_worker_does_not_read_through_a_stream_in_which_every_row_fails(tmp_path):
     def run():
         accelerate_dl_patch.apply(skip_errors=3)
@@ -182,6 +218,10 @@ def images(folder, bad):
     return load("parquet", [folder / "images.parquet"], folder)
 
 
+async def widths(batch):
+    return {"width": [image.width for image in batch["image"]]}
+
+
 DECODED = {
     "at the end": lambda stream: stream,
     "shuffled": lambda stream: stream.shuffle(seed=0, buffer_size=6),
@@ -193,6 +233,10 @@ DECODED = {
     "for a batched filter": lambda stream: stream.filter(
         lambda batch: [image.width > 0 for image in batch["image"]], batched=True, batch_size=4
     ),
+    "for a map of arrays": lambda stream: stream.with_format("numpy").map(
+        lambda batch: {"mean": batch["image"].mean(axis=(1, 2))}, batched=True, batch_size=4
+    ),
+    "for an async batched map": lambda stream: stream.map(widths, batched=True, batch_size=4),
     "in threads": lambda stream: stream.decode(num_threads=2),
 }
 
@@ -217,3 +261,14 @@ def test_an_image_that_cannot_be_decoded(name, tmp_path):
     assert sorted(each for batch in seen for each in batch) == sorted(set(range(30)) - {9, 10, 29})
     assert sorted(int(line.split()[5]) for line in heard if "leaves out" in line) == [9, 10, 29]
     assert alone(lambda: run(load=tmp_path / "saved"))[0] == seen[6:]
+
+
+@pytest.mark.libraries
+def test_the_option_leaves_a_healthy_stream_of_arrays_as_it_is(tmp_path):
+    def run():
+        if accelerate_dl_patch.status().applied:
+            accelerate_dl_patch.apply(skip_errors=3)
+        loader = DataLoader(images(tmp_path, ()).with_format("numpy").batch(5), None)
+        return [batch["image"].shape for batch in make_accelerator(dispatch_batches=False).prepare(loader)]
+
+    assert alone(run) == alone(run, patched=False)

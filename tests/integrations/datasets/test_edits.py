@@ -228,20 +228,19 @@ def mixture(*sources):
     return datasets.interleave_datasets(list(sources)).shuffle(seed=0, buffer_size=8)
 
 
+def renaming(stream):
+    """Its buffer has rows without an id."""
+    renamed = stream.map(lambda row: {"other": row["id"]}, remove_columns="id").shuffle(seed=0, buffer_size=8)
+    return renamed.map(lambda row: {"id": row["other"]})
+
+
 REFUSED = {
     "it has a shuffle": lambda of: (of(0, 2), of(0, 2).shuffle(seed=0)),
     "was 2 shards and is 3 shards": lambda of: (of(0, 2), of(0, 3)),
     "the indices that it takes are not known": lambda of: (of(0, 1), of(0, 1).filter(lambda *_: True, True)),
     "the smallest source had 4 files and has 1": lambda of: (mixture(of(0, 4), of(1, 4)), mixture(of(0, 4), of(2, 1))),
     "a wrapper": lambda of: (Wrapper(of(0, 1)), Wrapper(STEPS["filter"](of(0, 1)))),
-    "in the columns ['more']": lambda of: (
-        of(0, 1).map(lambda _: {"more": 1}).shuffle(seed=0, buffer_size=8),
-        of(0, 1).shuffle(seed=0, buffer_size=8),
-    ),
-    "as after a change of the seed": lambda of: (
-        of(0, 6).shuffle(seed=0, buffer_size=8),
-        STEPS["filter"](of(0, 6).shuffle(seed=1, buffer_size=8)),
-    ),
+    "lack the columns ['id']": lambda of: (renaming(of(0, 1)), of(0, 1).shuffle(seed=0, buffer_size=8)),
 }
 
 
@@ -249,7 +248,7 @@ REFUSED = {
 def test_what_cannot_be_carried_over_is_named(words, tmp_path):
     first, second = REFUSED[words](lambda number, files: source(tmp_path, number, files))
     workers = 2 * ("smallest" in words)
-    alone(lambda: run(first, save=(5, tmp_path / "saved"), workers=workers))
+    alone(lambda: run(first, save=(2, tmp_path / "saved"), workers=workers))
     told = alone(told_by, CheckpointError, lambda: run(second, load=tmp_path / "saved", workers=workers))
     assert words in told
     assert 'on_mismatch="continue"' in told
@@ -266,3 +265,26 @@ def test_continue_skips_as_many_steps_of_the_new_data(stateful, tmp_path):
     _, after, heard = on_ranks(2, lambda: script(second, load=tmp_path / "saved"))[0]
     assert after == [row["id"] for row in second][4 * 2 * 3 :]
     assert "goes on after step 4 of the new data" in heard[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("stateful", "on_mismatch"), [(False, "raise"), (True, "continue")])
+def test_a_mismatch_that_shows_only_in_reading_goes_on_as_on_stock(stateful, on_mismatch, workers, tmp_path):
+    def script(stream, **options):
+        accelerate_dl_patch.apply(on_mismatch=on_mismatch)
+        return run(stream, stateful=stateful, workers=workers, **options)
+
+    second = source(tmp_path, 0, 2).shuffle(seed=0, buffer_size=8)
+    alone(lambda: script(renaming(source(tmp_path, 0, 2)), save=(4, tmp_path / "saved")))
+    assert alone(lambda: script(second, load=tmp_path / "saved"))[1] == alone(script, second)[1][12:]
+
+
+def test_the_columns_of_a_map_that_is_removed_before_a_shuffle_leave_the_buffer(tmp_path):
+    first, second = source(tmp_path, 0, 1).map(lambda _: {"more": 1}), source(tmp_path, 0, 1)
+    before, after, _ = rest_after_edit(tmp_path, *(each.shuffle(seed=0, buffer_size=8) for each in (first, second)))
+    assert sorted(before + after) == list(range(ROWS))
+
+
+def test_another_seed_goes_on_with_a_warning(tmp_path):
+    *_, heard = rest_after_edit(tmp_path, *(source(tmp_path, 1, 6).shuffle(seed, buffer_size=8) for seed in (0, 1)))
+    assert any("have another order than in the saved run" in line for line in heard)

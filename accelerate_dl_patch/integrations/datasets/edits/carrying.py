@@ -92,14 +92,12 @@ class _Carrier:
         trial = tree.loaded(tree.rebuilt(following), following.state_dict())
         self._prepare(trial)
         _, later = next(iter(trial), None) or next(iter(tree.loaded(trial, {})), rows[0])
-        _, waiting = rows[0]
-        if missing := later.keys() - waiting.keys():
+        if missing := {name for _, row in rows for name in later.keys() - row.keys()}:
             raise IncompatibleError(
                 "a map is added or removed before a shuffle or a batched map, and the rows that are past it lack the "
                 f"columns {sorted(missing)}"
             )
-        surplus = waiting.keys() - later.keys()
-        return [(key, {name: value for name, value in row.items() if name not in surplus}) for key, row in rows]
+        return [(key, {name: row[name] for name in later}) for key, row in rows]
 
     def _warn_of_new_functions(self, rows: list[Row], new: Outline) -> None:
         for each in self._pairing.added_functions.intersection(new.walk()):

@@ -126,7 +126,7 @@ def _outline(step: Any, origins: dict[tuple[int, int], Outline]) -> Outline:
     outline = Outline(kind, children, settings, is_added=getattr(step, "is_added", False), step=step)
     outline.has_tables = bool(step.iter_arrow)
     # A step with one child has as many shards, and asking would go through the whole tree below.
-    outline.shards = children[0].shards if children and hasattr(step, "ex_iterable") else step.num_shards
+    outline.shards = children[0].shards if children and hasattr(step, "ex_iterable") else tree.shards_of(step)
     if kind == SOURCE:
         _describe_source(outline, origins)
     elif kind in (MAP, FILTER):
