@@ -60,7 +60,8 @@ class Preemption:
         control = stock(args, state, control)
         if self._callback is None:
             return control
-        self._notice.is_heard |= self._manager.is_checkpoint_requested and self._manager not in _have_stopped
+        if self._manager.is_checkpoint_requested and self._manager not in _have_stopped:
+            self._notice.is_heard = True
         if not self._notice.has_come(waits=True):
             return control
         _have_stopped.add(self._manager)

@@ -157,7 +157,9 @@ def test_a_fault_that_stays_is_raised_as_it_first_came_after_growing_pauses(tmp_
 
     error, pauses, heard = alone(run)
     assert (error, pauses, faults.count) == ("TimeoutError: try 0", [0.25, 1, 3, 9], 5)
-    assert [line.rpartition("which is ")[2] for line in heard] == [f"retry {count} of 4." for count in range(1, 5)]
+    assert [line.rpartition("which is ")[2] for line in heard if "retry" in line] == [
+        f"retry {count} of 4." for count in range(1, 5)
+    ]
 
 
 def test_the_pauses_fit_into_the_time_that_other_ranks_wait(tmp_path):

@@ -7,7 +7,6 @@ was made for another tree.
 
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary, ref
 
 from datasets import iterable_dataset as steps
 from datasets.formatting import get_formatter
@@ -29,7 +28,7 @@ class _Pass:
     """What the copies of one `Root` share."""
 
     def __init__(self, stream: Any) -> None:
-        self.stream: Any = ref(stream)
+        self.stream = stream
         self.whole = stream._ex_iterable
         self.saved_outline = (stream._starting_state_dict or {}).get(states.OUTLINE)
         # `datasets` decodes a formatted stream's tables itself, where no bad sample could be left out.
@@ -38,9 +37,6 @@ class _Pass:
         self.formatter = get_formatter(formatting.format_type, features=stream.features) if decodes else None
         self.running: Any = None
         self.table_given: Any = None
-
-
-_passes: "WeakKeyDictionary[Any, _Pass]" = WeakKeyDictionary()  # the latest of each stream
 
 
 class Root(steps._BaseExamplesIterable):
@@ -65,12 +61,12 @@ class Root(steps._BaseExamplesIterable):
         return self._state_dict
 
     def _note_outline(self) -> None:
-        states.outlines[self._pass.stream()] = outline.outline_of(self.ex_iterable, self._pass.whole).packed()
+        states.outlines[self._pass.stream] = outline.outline_of(self.ex_iterable, self._pass.whole).packed()
 
     def load_state_dict(self, state_dict: Any) -> Any:
         shared = self._pass
         try:
-            if shared.saved_outline in (None, states.outlines[shared.stream()]):
+            if shared.saved_outline in (None, states.outlines[shared.stream]):
                 self._load_as_it_is(state_dict)
             else:
                 old = outline.unpacked(shared.saved_outline)
@@ -80,9 +76,8 @@ class Root(steps._BaseExamplesIterable):
         except IncompatibleError as error:
             raise LateMismatchError(f"The checkpoint does not fit this loader: {error}.") from error
         self._state_dict = self.ex_iterable._state_dict
-        shared.stream()._state_dict["examples_iterable"] = (
-            self._state_dict
-        )  # `datasets` 3 expects the same dict as before.
+        # `datasets` 3 would go on reading the dict from before the load.
+        shared.stream._state_dict["examples_iterable"] = self._state_dict
         return self._state_dict
 
     def _load_as_it_is(self, state_dict: Any) -> None:
@@ -145,14 +140,14 @@ class Reading:
         for preparer in self._preparers:
             vars(preparer.stream).pop(_PREPARE, None)
             if isinstance(error, Exception) and not isinstance(error, CheckpointError) and not is_named(error):
-                _say_where(error, _passes.get(preparer.stream))
+                _say_where(error, preparer.latest)
 
 
 def _say_where(error: Exception, shared: _Pass | None) -> None:
     """For an error that no guard has seen."""
     if shared is None or shared.running is None:
         return
-    if shared.table_given is None:
+    if not shared.table_given:
         add_note(error, f"The stream has been read up to {places.reached(shared.running)}.")
     else:
         sample = places.Finder(shared.running).find(shared.table_given.to_pylist()[0])
@@ -162,12 +157,13 @@ def _say_where(error: Exception, shared: _Pass | None) -> None:
 class _Preparer:
     def __init__(self, stream: Any) -> None:
         self.stream = stream
+        self.latest: _Pass | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stream = self.stream
         if args or kwargs:  # A wrapper reads it by `iter(batch_size)`, which cuts no part for a worker.
             return getattr(type(stream), _PREPARE)(stream, *args, **kwargs)
-        shared = _passes[stream] = _Pass(stream)
+        shared = self.latest = _Pass(stream)
         # A worker's state fits only its shard of the pipeline, but `datasets` first loads it into the whole.
         state = stream._starting_state_dict
         stream._starting_state_dict = None

@@ -1,8 +1,11 @@
 """The rows of a `datasets` stream that cannot be decoded, mapped or filtered."""
 
+import gc
+import importlib
 import io
 import json
 import tempfile
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -206,10 +209,8 @@ def test_a_stream_inside_a_wrapper_loses_its_bad_rows_and_the_scripts_own_pass_d
 
 
 def images(folder, bad):
-    import PIL.Image
-
     good = io.BytesIO()
-    PIL.Image.new("L", (2, 2)).save(good, "PNG")
+    importlib.import_module("PIL.Image").new("L", (2, 2)).save(good, "PNG")
     rows = [
         {"id": each, "image": {"bytes": b"-" if each in bad else good.getvalue(), "path": None}} for each in range(30)
     ]
@@ -253,9 +254,8 @@ def test_an_image_that_cannot_be_decoded(name, tmp_path):
         with messages() as heard:
             return gathered(loader, epochs=1, **options)[0], heard
 
-    import PIL
-
-    told = alone(lambda: told_by(PIL.UnidentifiedImageError, gathered, loader))
+    pillow = pytest.importorskip("PIL")
+    told = alone(lambda: told_by(pillow.UnidentifiedImageError, gathered, loader))
     assert any(f"sample is row {row} of {tmp_path}/images.parquet" in told for row in (9, 10))
     seen, heard = alone(lambda: run(save=(6, tmp_path / "saved")))
     assert sorted(each for batch in seen for each in batch) == sorted(set(range(30)) - {9, 10, 29})
@@ -265,6 +265,8 @@ def test_an_image_that_cannot_be_decoded(name, tmp_path):
 
 @pytest.mark.libraries
 def test_the_option_leaves_a_healthy_stream_of_arrays_as_it_is(tmp_path):
+    pytest.importorskip("PIL")
+
     def run():
         if accelerate_dl_patch.status().applied:
             accelerate_dl_patch.apply(skip_errors=3)
@@ -272,3 +274,23 @@ def test_the_option_leaves_a_healthy_stream_of_arrays_as_it_is(tmp_path):
         return [batch["image"].shape for batch in make_accelerator(dispatch_batches=False).prepare(loader)]
 
     assert alone(run) == alone(run, patched=False)
+
+
+def test_a_stream_whose_function_is_a_method_of_its_owner_is_let_go_of():
+    class Owner:
+        def __init__(self):
+            self.stream = generated().map(self.function)
+
+        def function(self, row):
+            return row
+
+    def run():
+        owner = Owner()
+        accelerator = make_accelerator()
+        assert len(list(accelerator.prepare(DataLoader(owner.stream, 4)))) == 10
+        watched = weakref.ref(owner)
+        del owner, accelerator
+        gc.collect()
+        return watched() is None
+
+    assert alone(run)

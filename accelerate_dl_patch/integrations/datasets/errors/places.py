@@ -61,10 +61,10 @@ class Finder:
     def find(self, row: dict[str, Any], is_latest: bool = True) -> Sample:
         """`is_latest` if it is the last one that the step has given."""
         fields = fields_of(row)
-        clue = _clue_to_latest(self._step) if is_latest else _Clue()
-        if clue.is_sure:
-            return _at(clue.source, clue.shard, clue.row, fields)
         with suppress(Exception):  # The error to report is the sample's, and not one of this search.
+            clue = _clue_to_latest(self._step) if is_latest else _Clue()
+            if clue.is_sure:
+                return _at(clue.source, clue.shard, clue.row, fields)
             if (sample := self._search(clue, clue.fields or fields)) is not None:
                 return sample
         content = digest(fields)
