@@ -103,7 +103,7 @@ class _Carrier:
         for each in self._pairing.added_functions.intersection(new.walk()):
             warn_inexact(
                 f"At the checkpoint, {len(rows)} rows were already past the place of the new {each.kind} {each.label}, "
-                "and do not go through it. For it to see all rows, put it at the end of the pipeline.",
+                "and do not go through it. All later rows do.",
                 any_rank=True,
             )
 
