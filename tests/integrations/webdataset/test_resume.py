@@ -375,7 +375,7 @@ def test_a_checkpoint_with_only_a_batch_count_resumes_exactly(name, build, cut, 
     assert json.loads(json.dumps(rest)) == json.loads((folder / "rest.json").read_text())
 
 
-def test_a_workers_death_in_the_middle_of_a_reply_is_raised(urls):
+def test_a_workers_death_in_the_middle_of_a_reply_is_ridden_out(urls):
     def run():
         loader = DataLoader(samples(urls), 1, num_workers=1, collate_fn=lambda _: bytes(1_000_000))
         batches = iter(make_accelerator().prepare(loader))
@@ -384,9 +384,12 @@ def test_a_workers_death_in_the_middle_of_a_reply_is_raised(urls):
         (process,) = multiprocessing.active_children()
         process.kill()
         process.join()  # torch's own handler would raise here, where no other rank hears of it.
-        return outcome(list, batches)
+        with messages() as heard:
+            return 1 + sum(1 for _ in batches), heard
 
-    assert alone(run, timeout=30).startswith("RuntimeError: DataLoader worker")
+    count, (line,) = alone(run, timeout=30)
+    assert count == sum(1 for _ in samples(urls))
+    assert "(RuntimeError: DataLoader worker" in line
 
 
 def test_the_pieces_of_a_resized_epoch_load_from_format_3():
