@@ -68,9 +68,8 @@ def _dismiss(pid: int, sentinel: int) -> None:
 
 
 def _begin_in_worker(init: Callable[[int], None] | None, is_of_main_thread: bool, worker_id: int) -> None:
-    # The thread below cannot run while a read holds the interpreter's lock. Linux ties this to the parent's thread.
-    if is_of_main_thread and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if is_of_main_thread and sys.platform == "linux":  # Linux takes the end of the parent's thread for the parent's.
+        _set_alarm_at_end_of_parent()
     # Python writes each signal's number to this pipe at once, also while the worker is stuck in a read.
     heard, to_tell = os.pipe()
     os.set_blocking(to_tell, False)
@@ -81,6 +80,17 @@ def _begin_in_worker(init: Callable[[int], None] | None, is_of_main_thread: bool
     threading.Thread(target=_end_with_rank, args=(heard, os.getppid()), daemon=True).start()
     if init is not None:
         init(worker_id)
+
+
+def _set_alarm_at_end_of_parent() -> None:
+    """For a read that holds the interpreter's lock, and so keeps `_end_with_rank` from running.
+
+    The kernel sends SIGTRAP, whose number is 5, and its handler is C's `alarm`. So the worker dies five seconds later.
+    To kill it at once could catch it with a file in shared memory, which would then stay there.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGTRAP, libc.alarm)
+    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTRAP))
 
 
 def _do_nothing(number: int, frame: object) -> None:

@@ -1,5 +1,6 @@
 """Workers outlive a notice for as long as their rank does, and never longer."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -45,6 +46,12 @@ class Stuck(Dataset):
         return index
 
 
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def test_a_script_without_a_handler_dies_of_the_notice_and_so_do_its_stuck_workers():
     def job(pipe):
         os.setsid()
@@ -60,8 +67,9 @@ def test_a_script_without_a_handler_dies_of_the_notice_and_so_do_its_stuck_worke
         workers = list(map(psutil.Process, ours.recv()))
         time.sleep(0.3)
         os.killpg(rank.pid, signal.SIGTERM)
-        _, left = psutil.wait_procs(workers, timeout=3)
-        left = [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+        deadline = time.monotonic() + 20
+        while (left := list(filter(is_running, workers))) and time.monotonic() < deadline:
+            time.sleep(0.1)
         for each in left:
             each.kill()
         rank.join()
