@@ -55,6 +55,9 @@ def is_running(process):
 def test_a_script_without_a_handler_dies_of_the_notice_and_so_do_its_stuck_workers():
     def job(pipe):
         os.setsid()
+        signal.signal(
+            signal.SIGALRM, signal.SIG_DFL
+        )  # pytest-timeout has set a handler, which a script would not have.
         apply_quickly()
         for step, _ in enumerate(make_accelerator().prepare(DataLoader(Stuck(), num_workers=2))):
             if step == 2:
