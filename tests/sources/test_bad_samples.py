@@ -141,3 +141,16 @@ def test_a_result_for_each_sample_of_a_short_batch_is_gathered_rightly():
 def test_a_wrong_limit_is_refused(wrong):
     with pytest.raises(ValueError, match="skip_errors is the number of samples"):
         accelerate_dl_patch.apply(skip_errors=wrong)
+
+
+class WithoutLength(Unreadable):
+    def __len__(self):
+        raise NotImplementedError
+
+
+def test_a_length_that_raises_does_not_hide_the_error_of_a_sample():
+    def run():
+        loader = make_accelerator().prepare(DataLoader(WithoutLength({3}), 2, sampler=range(6)))
+        return told_by(OSError, list, loader)
+
+    assert "The sample is index 3 of the WithoutLength" in alone(run)

@@ -48,9 +48,15 @@ def _errors_of(load: Callable[[Any], Any], indices: Sequence[Any]) -> dict[int, 
 
 def _leave_out(error: Exception, dataset: Any, index: Any) -> None:
     index = _plain(index)
-    length = len(dataset) if hasattr(dataset, "__len__") else None
     kind = type(dataset).__name__
-    tally.leave_out(error, f"index {describe(index)} of the {kind}", (kind, length, index))
+    tally.leave_out(error, f"index {describe(index)} of the {kind}", (kind, _length_of(dataset), index))
+
+
+def _length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except Exception:  # With its own sampler a dataset needs no length, and the sample's error is the one to raise.
+        return None
 
 
 def _plain(indices: Any) -> Any:
