@@ -76,7 +76,7 @@ class _Function:
         try:
             if GAP not in columns:
                 return self._call(columns, *indices, **options)
-            return self._result(batch, self._call(*batch.part(batch.good), **options) if batch.good else {})
+            return self._on_good_rows(batch, options)
         except Exception as error:
             errors = {} if may_pass(error) else self._errors_in(batch, options)
             if not errors or isinstance(error, CannotRepeat):
@@ -84,7 +84,7 @@ class _Function:
             for place, own in errors.items():
                 leave_out(error if place == min(errors) else own, self._finder, batch.row(place), is_latest=False)
                 batch.good.remove(place)
-        return self._result(batch, self._call(*batch.part(batch.good), **options) if batch.good else {})
+        return self._on_good_rows(batch, options)
 
     async def on_batch_async(self, columns: dict[str, Any], /, *indices: list[int], **options: Any) -> Any:
         """It is only spared the gaps."""
@@ -92,6 +92,9 @@ class _Function:
             return await self._call(columns, *indices, **options)
         batch = _Batch(columns, indices)
         return self._result(batch, await self._call(*batch.part(batch.good), **options) if batch.good else {})
+
+    def _on_good_rows(self, batch: "_Batch", options: dict[str, Any]) -> dict[str, Any]:
+        return self._result(batch, self._call(*batch.part(batch.good), **options) if batch.good else {})
 
     def _errors_in(self, batch: "_Batch", options: dict[str, Any]) -> dict[int, Exception]:
         """Of the rows that fail on their own. One more than may be left out is enough."""
