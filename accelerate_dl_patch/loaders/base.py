@@ -168,6 +168,7 @@ class Loader(Facade):
         while not current.finished:
             if is_in_step and (current.trained_step is not None or current.step == current.plan.first_step):
                 progress.note_moment(current)
+            feed.window = progress.observer.window or 1
             try:
                 step = current.replay_step() if current.step < current.replay_until else feed.step()
             except Exception as error:
@@ -225,9 +226,9 @@ class Loader(Facade):
     def _close_pass(self, left: Pass) -> None:
         core = self.patch_core
         note_compiled_training()
+        left.feed.close()
         if left.finished or not core.source.traits.continues_after_break:
             left.feed.lookahead.close()
-        left.feed.close()
         core.resumer.close(left)
         progress = core.progress
         if progress.open and progress.latest is progress.open[-1]:

@@ -18,6 +18,7 @@ from ..messages import warn_once
 from ..process import process_count
 from ..ranks.balance import Shard
 from ..ranks.board import current_board
+from ..ranks.channel import Inbox, Outbox
 from ..ranks.dispatch import Receiver, Sender
 from ..ranks.feed import Feed, Lookahead
 from ..ranks.identity import LoaderIdentity
@@ -27,7 +28,7 @@ from ..ranks.rendezvous import Call, Rendezvous, script_rendezvous
 from ..ranks.split import Outlook, SplitFeed
 from ..ranks.transport import Transport, connected, connected_if_possible
 from ..sources.contract import Source
-from ..sources.workers import pinner
+from ..sources.workers import pinner_for_thread
 from .passes import Pass, Plan
 
 
@@ -190,6 +191,7 @@ class RankZeroReads(Spread):
             rendezvous.require(ENTER_THE_LOOP, combine=len)
             transport = connected(rendezvous)
         if transport is not None and transport.rank > 0:
-            return Receiver(lookahead, transport, pinner(source.loader))
+            return Receiver(lookahead, Inbox(transport, pinner_for_thread(source.loader)))
         regrouper = Regrouper(self.world, self.split_batches, self.slice_fn)
-        return Sender(lookahead, transport, self.replicas, self.per_step, drop_last, regrouper)
+        outbox = None if transport is None else Outbox(transport, self.replicas)
+        return Sender(lookahead, outbox, self.per_step, drop_last, regrouper)

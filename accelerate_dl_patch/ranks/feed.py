@@ -121,6 +121,7 @@ class Feed:
     def __init__(self, lookahead: Lookahead, waiting_room: Transport | None = None) -> None:
         self.lookahead = lookahead
         self._waiting_room = waiting_room
+        self.window = 1  # the steps that the script takes at once, before it trains on them
 
     def needs_others(self) -> bool:
         """`Position.needs_others`, as of now."""

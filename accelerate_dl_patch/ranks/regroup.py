@@ -33,6 +33,10 @@ class Regrouper:
         self.head: Any = None  # the epoch's first samples, with which stock pads its last step
         self.begun = False
 
+    @property
+    def runs_users_code(self) -> bool:
+        return self._slice_fn is not None
+
     def note(self, group: list[Item]) -> None:
         """See a step go by, handed out or not."""
         if self.begun or self._ranks == 1:

@@ -19,10 +19,11 @@ from . import progress, wire
 from .failure import Failure
 from .rendezvous import ADVICE, Combine, Rendezvous, first_true, timeout
 
-_FOREVER = timedelta(days=3650)
+FOREVER = timedelta(days=3650)
+_UNUSED_TAG = 2**31 - 1
 _LONGEST_TRY = timedelta(seconds=60)  # to connect, for ranks that have met and can do without
 _WITHOUT_LIMIT = dist.AllreduceOptions()  # It is each wait that has one.
-_WITHOUT_LIMIT.timeout = _FOREVER
+_WITHOUT_LIMIT.timeout = FOREVER
 _SUMS_HEED_THEIR_OPTIONS = torch.__version__ >= "2.9"  # Older ones are bound by the group's timeout.
 
 
@@ -33,16 +34,16 @@ class Transport:
         self.rendezvous = rendezvous
         self.rank = rendezvous.rank
         self.size = rendezvous.size
-        self._timeout = timeout()
+        self.timeout = timeout()
         self._group: Any = None
         self._broken = f"broken/{rendezvous.thread}/{rendezvous.held}"  # a key that any rank may set
         self._is_unreachable = False
 
     def renew(self) -> None:
         """Connect, unless the group from an earlier pass still works on all ranks."""
-        self._timeout = timeout()
+        self.timeout = timeout()
         if self._group is None or self.rendezvous.board.keys.has(self._broken):
-            self._connect(self._timeout)
+            self._connect(self.timeout)
 
     def try_to_connect(self) -> bool:
         if self._group is None and not self._is_unreachable:
@@ -51,7 +52,7 @@ class Transport:
                 self._connect(min(timeout(), _LONGEST_TRY))
             except RankError:
                 self._is_unreachable = True
-        self._timeout = timeout()
+        self.timeout = timeout()
         return self._group is not None
 
     def _connect(self, limit: timedelta) -> None:
@@ -64,7 +65,7 @@ class Transport:
         store = self.rendezvous.board.keys.below(f"gloo/{name}")
         group = self._make_group(store, self.rank, self.size, limit)
         if not _SUMS_HEED_THEIR_OPTIONS:  # The first group has shown, in bounded time, that the ranks can connect.
-            group = self._make_group(dist.PrefixStore("unbounded", store), self.rank, self.size, _FOREVER)
+            group = self._make_group(dist.PrefixStore("unbounded", store), self.rank, self.size, FOREVER)
         self._group = group
 
     def _make_group(self, store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
@@ -82,38 +83,47 @@ class Transport:
             )
         return group
 
-    @contextmanager
-    def _talking_to(self, who: str) -> Iterator[Any]:
+    @property
+    def group(self) -> Any:
         if self._group is None:
             raise RankError("The connection between the ranks broke earlier in this epoch. Start a new one.")
+        return self._group
+
+    @contextmanager
+    def talking_to(self, who: str) -> Iterator[Any]:
+        group = self.group
         try:
-            yield self._group
+            yield group
         except RuntimeError as error:
-            self._group = None
-            with suppress(RuntimeError):  # The store may have died with its rank.
-                self.rendezvous.board.keys.put(self._broken, True)  # All ranks build a new group when they next meet.
-            raise RankError(
-                f"Rank {self.rank} lost {who}, which has died, left the loop over the data, or been busy for more "
-                f"than {self._timeout.total_seconds():g} s. {ADVICE} ({error})"
-            ) from error
+            raise self.lose(who, str(error)) from error
+
+    def lose(self, who: str, detail: str) -> RankError:
+        """Give up the group. Returns the error to raise."""
+        self._group = None
+        with suppress(RuntimeError):  # The store may have died with its rank.
+            self.rendezvous.board.keys.put(self._broken, True)  # All ranks build a new group when they next meet.
+        return RankError(
+            f"Rank {self.rank} lost {who}, which has died, left the loop over the data, or been busy for more "
+            f"than {self.timeout.total_seconds():g} s. {ADVICE} ({detail})"
+        )
 
     def send(self, tensors: list[tuple[int, torch.Tensor]], tag: int) -> None:
-        with self._talking_to("a rank that it sends batches to") as group:
+        with self.talking_to("a rank that it sends batches to") as group:
             for work in [group.send([tensor], rank, tag) for rank, tensor in tensors]:
-                work.wait(self._timeout)
+                work.wait(self.timeout)
 
     def receive(self, rank: int, tensor: torch.Tensor, tag: int, bounded: bool) -> None:
-        with self._talking_to(f"rank {rank}") as group:
-            group.recv([tensor], rank, tag).wait(self._timeout if bounded else _FOREVER)
+        with self.talking_to(f"rank {rank}") as group:
+            group.recv([tensor], rank, tag).wait(self.timeout if bounded else FOREVER)
 
     def start_sum(self, tensor: torch.Tensor) -> dist.Work:
         """Begin to add up all ranks' tensors in place. Pass the result to `wait`."""
-        with self._talking_to("another rank") as group:
+        with self.talking_to("another rank") as group:
             return group.allreduce([tensor], _WITHOUT_LIMIT)
 
     def wait(self, work: dist.Work, bounded: bool) -> None:
-        with self._talking_to("another rank"):
-            work.wait(self._timeout if bounded else _FOREVER)
+        with self.talking_to("another rank"):
+            work.wait(self.timeout if bounded else FOREVER)
 
     def exchange(self, value: Any, combine: Combine = list) -> Any:
         """A meeting of the ranks, however long the others take."""
@@ -127,6 +137,14 @@ class Transport:
             raise error
         if failure is not None:
             failure.reraise()
+
+
+def hang_up(group: Any) -> None:
+    """End all waits on a gloo group, for good. gloo has no call for that, but it is what any timeout does."""
+    for rank in range(group.size()):
+        if rank != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _transport_of(rendezvous: Rendezvous) -> Transport:
@@ -176,16 +194,14 @@ class Poll:
         return self._rows.tolist()
 
 
-class Messenger:
-    """The batches that ranks send each other in one pass. Its own tag keeps it apart from a nested loop's."""
+class Conversation:
+    """The messages of one pass. Its own tag keeps them apart from a nested loop's."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._tag = transport.rendezvous.held
         self._name = None if transport.rendezvous.thread else f"pass {self._tag}"
         self._steps = progress.joint_steps  # An iterator may be closed after the modules have gone, at exit.
-        self._outgoing: dict[int, wire.Endpoint] = defaultdict(wire.Endpoint)
-        self._incoming: dict[int, wire.Endpoint] = defaultdict(wire.Endpoint)
 
     def count_step(self) -> None:
         """A rank that waits for this one's batch is in no collective, and this is how it is seen to be ahead."""
@@ -195,6 +211,15 @@ class Messenger:
     def close(self) -> None:
         if self._name is not None:
             self._steps.pop(self._name, None)
+
+
+class Messenger(Conversation):
+    """Between any two ranks, which wait until a message is through."""
+
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport)
+        self._outgoing: dict[int, wire.Endpoint] = defaultdict(wire.Endpoint)
+        self._incoming: dict[int, wire.Endpoint] = defaultdict(wire.Endpoint)
 
     def send(self, messages: Iterable[tuple[int, wire.Message]]) -> None:
         tensors = [(rank, part) for rank, message in messages for part in self._outgoing[rank].tensors(message)]

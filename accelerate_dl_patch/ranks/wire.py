@@ -28,7 +28,7 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad
     elif len(data):
         tensor = torch.frombuffer(data, dtype=dtype).view(shape).clone()
     else:
-        tensor = torch.empty(shape, dtype=dtype)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
     return tensor.requires_grad_() if requires_grad else tensor
 
 

@@ -9,7 +9,7 @@ There are three sources: `indexed/`, `stream/` and `adapted/`. A new library nee
 
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from ..checkpoint.decide import Resume
 from ..checkpoint.layout import Layout
@@ -97,6 +97,29 @@ class Reader(Protocol):
 
     def caught_up(self, precisely: bool) -> None:
         """A resumed pass has read as far as the saved one had; if `precisely`, no further and in the same layout."""
+
+
+class Allowance(NamedTuple):
+    """What a collector may hold, beyond the items that its reader has yielded."""
+
+    batches: int
+    per_step: int  # This many are allowed whatever their size.
+    on_news: Callable[[bool], None]  # called in its thread, with whether it has come as far as it may
+
+
+class Collector(Protocol):
+    """Fetches a reader's batches in a thread. A reader whose worker processes can run ahead has one as `collector`."""
+
+    reads_leave_traces: bool  # whether the workers outlive the pass, so that one read too many changes the next
+
+    @property
+    def is_current_thread(self) -> bool: ...
+
+    def allow(self, allowance: Allowance) -> None:
+        """Nothing is fetched early before the first call."""
+
+    def preview(self, start: int, count: int) -> list[Item]:
+        """Coming items, without their cursors. They are fewer unless all are there, and sure to be yielded."""
 
 
 @runtime_checkable

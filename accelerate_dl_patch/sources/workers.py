@@ -5,9 +5,8 @@ each worker a command channel, and lets its state ride back with its batches. A 
 also be iterated in the pool, as torch would iterate it.
 """
 
-import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,19 +14,18 @@ from typing import Any
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
-from torch.utils.data._utils import pin_memory, signal_handling, worker
+from torch.utils.data._utils import pin_memory, worker
 from torch.utils.data._utils.worker import WorkerInfo
 
 from ..messages import warn_once
-from ..notices import workers_outliving_notices
 from ..settings import settings
 from ..state import rng
 from .bad_samples import tally
 from .faults import mark_as_passing, may_pass
+from .replies import awaited, launch
 
 Task = tuple[Any, ...] | None  # a reader's method and its arguments; None passes the turn
-
-_TIME_TO_DIE = 0.5  # seconds from when a process closes its files until it is seen to have ended
+Fetch = Callable[[Any], Generator[Any, None, None]]  # the replies of torch's iterator
 
 
 class Note:
@@ -37,6 +35,10 @@ class Note:
         self.content = content
         self._fault = fault
         self._bad_samples = tally.take_report()
+
+    @property
+    def may_raise(self) -> bool:
+        return self._fault is not None or bool(self._bad_samples)
 
     def receive(self) -> None:
         """In the training process."""
@@ -109,50 +111,6 @@ def _unchanged(reply: Any) -> Any:
     return reply
 
 
-def _check_alive(processes: list[Any]) -> None:
-    for process in processes:
-        if code := process.exitcode:
-            raise RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly, with {code}.")
-
-
-@contextmanager
-def _raising_deaths(replies: Any) -> Iterator[None]:
-    """While we wait for workers. One that dies as it sends leaves half a reply, and only a signal ends that wait."""
-    signal_handling._set_worker_pids(id(replies), tuple(process.pid for process in replies._workers))
-    try:
-        _check_alive(replies._workers)
-        yield
-    except (EOFError, FileNotFoundError) as error:  # The tensors of a reply are fetched from the worker itself.
-        if not str(error).startswith("Caught "):  # which is how torch passes on an error of the dataset
-            time.sleep(_TIME_TO_DIE)
-            _check_alive(replies._workers)
-        raise
-    finally:
-        signal_handling._remove_worker_pids(id(replies))
-
-
-def _launch(pool: DataLoader) -> Any:
-    """torch's iterator over `pool`, which leaves it to `_raising_deaths` to notice a dead worker."""
-    watching = nullcontext() if pool._iterator is None else _raising_deaths(pool._iterator)
-    with watching, workers_outliving_notices(pool):
-        replies: Any = iter(pool)
-    if getattr(replies, "_worker_pids_set", False):
-        # torch's signal handler would raise a worker's death anywhere, also where no other rank hears of it.
-        signal_handling._remove_worker_pids(id(replies))
-        replies._worker_pids_set = False
-    return replies
-
-
-def _awaited(replies: Any) -> Iterator[Any]:
-    while True:
-        try:
-            with _raising_deaths(replies):
-                reply = next(replies)
-        except StopIteration:
-            return
-        yield reply
-
-
 class _Tasks:
     current: Iterator[Task] = iter(())
     is_running = False
@@ -171,6 +129,20 @@ def pinner(loader: DataLoader) -> Callable[[Any], Any] | None:
     if not (getattr(loader, "pin_memory", False) and torch.accelerator.is_available()):
         return None
     return None if str(torch.accelerator.current_accelerator()) == "mps" else pin_memory.pin_memory
+
+
+def pinner_for_thread(loader: DataLoader) -> Callable[[Any], Any] | None:
+    """The same for a new thread, which would otherwise open the first GPU on every rank."""
+    pin = pinner(loader)
+    if pin is None:
+        return None
+    device = torch.accelerator.current_device_index()
+
+    def pin_on_device(batch: Any) -> Any:
+        torch.accelerator.set_device_index(device)
+        return pin(batch)
+
+    return pin_on_device
 
 
 class Workers:
@@ -226,7 +198,9 @@ class Workers:
         assert self.seeding is not None
         return rng.draw_seed(rng.worker_seeder(self.seeding))
 
-    def run(self, reader: Any, tasks: Generator[Task, None, None], bare: bool = False) -> Generator[Any, None, None]:
+    def run(
+        self, reader: Any, tasks: Generator[Task, None, None], bare: bool = False, fetch: Fetch = awaited
+    ) -> Generator[Any, None, None]:
         """The replies to `tasks`, in order. Task `i` goes to worker `i % num_workers`, and to its copy of `reader`.
 
         `bare` workers serve one pass, and are not given to the user's `worker_init_fn`.
@@ -239,11 +213,12 @@ class Workers:
         feed = self._tasks
         feed.current = tasks
         self._pool = None  # until they have answered, in case one has died since the pass before
-        replies = _launch(pool)
+        replies = launch(pool)
+        fetched = fetch(replies)
         self._pool = pool if pool.persistent_workers else None
         feed.is_running = True
         try:
-            for reply in _awaited(replies):
+            for reply in fetched:
                 if reply is not None:
                     reply[1].receive()
                 yield reply
@@ -254,6 +229,7 @@ class Workers:
             self.seeding = seeding  # New workers may take over, and a nested pass may have drawn another.
             raise
         finally:
+            fetched.close()
             feed.is_running = False
             tasks.close()
             if self._pool is not pool:
@@ -266,7 +242,7 @@ class Workers:
         """
         pool = self._build(dataset) if self._pool is None else self._pool
         self._pool = pool if pool.persistent_workers else None
-        return _awaited(_launch(pool)) if pool.num_workers else iter(pool)
+        return awaited(launch(pool)) if pool.num_workers else iter(pool)
 
     def _build(self, dataset: Dataset[Any], tasks: _Tasks | None = None, bare: bool = False) -> DataLoader:
         """A loader that yields the items of `dataset` as they are, from workers that are set up as the script's."""

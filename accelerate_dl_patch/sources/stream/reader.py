@@ -16,13 +16,14 @@ from ...checkpoint.states import Snapshots, StreamCursor, StreamStart, WorkerSta
 from ...messages import warn_once
 from ...state import rng
 from ...state.snapshot import Snapshot
-from ..contract import Item, PassFacts, Reader
+from ..contract import Collector, Item, PassFacts, Reader
 from ..replay import repeated_reads
 from ..workers import Task
 from .worker import SeekTarget, StreamWorker, WorkerReport, updated
 
 WorkerCall = tuple[int, str, Any]  # a worker's number, a task of `StreamWorker`, and its argument
-RunTasks = Callable[[Generator[WorkerCall, None, None]], Generator[Any, None, None]]  # It replies in order.
+Calls = Generator[WorkerCall, None, None]
+RunTasks = Callable[[Calls], Generator[Any, None, None]]  # It replies in order.
 _StreamMark = tuple[tuple[WorkerState, ...], int]  # each worker's state, and whose turn it is
 # Not a bound method, because a cycle would keep persistent workers alive after their loader has gone.
 _Read = Callable[["StreamReader"], Generator[Item, None, None]]
@@ -58,6 +59,7 @@ class StreamReader(Reader):
         self._template = template
         self._log = log
         self.cursor = (tuple(target.state for target in targets), template.turn)
+        self.collector: Collector | None = None
         self.on_catching_up: Callable[[bool], None] | None = None
         self.on_end: Callable[[Snapshots], None] | None = None
         self.starts: Snapshots = ()  # that workers which have to be replaced had inherited from the epoch before
@@ -144,7 +146,7 @@ class StreamReader(Reader):
     def _turns(self) -> Iterator[int]:
         return islice(cycle(range(len(self._targets))), self._turn, None)
 
-    def _calls(self, rounds: int, is_persistent: bool) -> Generator[WorkerCall, None, None]:
+    def _calls(self, rounds: int, is_persistent: bool) -> Calls:
         for number, target in enumerate(self._targets):
             yield number, "open_task", target
         for number in list(range(len(self._targets))) * rounds:

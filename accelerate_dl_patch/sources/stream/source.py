@@ -32,11 +32,12 @@ from .. import epochs
 from ..contract import OpenRequest, PassFacts, Reader, Relay, Sharding, Source, Traits
 from ..replay import LOGGED_READS
 from ..share import Share
-from ..workers import Workers, pinner
+from ..workers import Fetch, Workers, pinner
+from .collector import StreamCollector
 from .copy import StreamCopy
 from .kind import PipeSetup
 from .logical_shards import Recipe
-from .reader import StreamReader, WorkerCall, routed
+from .reader import Calls, StreamReader, routed
 from .shape import StreamShape
 from .virtual_workers import VirtualWorkers
 from .worker import Batching, SeekTarget, StreamWorker
@@ -211,7 +212,9 @@ class StreamSource(Source):
             worker = StreamWorker(stream, batching)
             if loader.num_workers:
                 reader.on_end = partial(setattr, self, "_carry_overs")
-                return reader.read_through(partial(self._run, worker), self._workers.are_persistent)
+                are_persistent = self._workers.are_persistent
+                collector = reader.collector = StreamCollector(loader.num_workers, are_persistent, loader.timeout)
+                return reader.read_through(partial(self._run, worker, collector.replies), are_persistent)
             self._local = stream
             worker.relay = self._relay()
             reader.on_catching_up = partial(_catch_up, stream, request.resume)
@@ -231,25 +234,29 @@ class StreamSource(Source):
         virtual_workers = VirtualWorkers(
             recipe, saved.began_with_workers or 0, saved.shards, hash((seed, *place)) % 2**31
         )
-        return reader.read_through(
-            partial(self._run_virtual_workers, virtual_workers, self._workers.seeding), is_persistent=False
-        )
+        if not loader.num_workers:
+            return reader.read_through(partial(self._run_virtual_workers_here, virtual_workers), is_persistent=False)
+        collector = reader.collector = StreamCollector(len(saved.workers), False, loader.timeout)
+        run = partial(self._run_virtual_workers, virtual_workers, self._workers.seeding, collector.replies)
+        return reader.read_through(run, is_persistent=False)
 
-    def _run(self, worker: StreamWorker, calls: Generator[WorkerCall, None, None]) -> Generator[Any, None, None]:
-        yield from _answers(self._workers.run(worker, routed(calls, self.loader.num_workers, are_virtual=False)))
+    def _run(self, worker: StreamWorker, fetch: Fetch, calls: Calls) -> Generator[Any, None, None]:
+        tasks = routed(calls, self.loader.num_workers, are_virtual=False)
+        yield from _answers(self._workers.run(worker, tasks, fetch=fetch))
 
     def _run_virtual_workers(
-        self, virtual_workers: VirtualWorkers, seeding: bytes | None, calls: Generator[WorkerCall, None, None]
+        self, virtual_workers: VirtualWorkers, seeding: bytes | None, fetch: Fetch, calls: Calls
     ) -> Generator[Any, None, None]:
         virtual_workers.forget()
         self._workers.reset(None)  # The next epoch starts its own, as a fresh run does.
-        if self.loader.num_workers:
-            processes = Workers(self.loader)
-            processes.reset(seeding)
-            yield from _answers(
-                processes.run(virtual_workers, routed(calls, self.loader.num_workers, are_virtual=True), bare=True)
-            )
-            return
+        processes = Workers(self.loader)
+        processes.reset(seeding)
+        tasks = routed(calls, self.loader.num_workers, are_virtual=True)
+        yield from _answers(processes.run(virtual_workers, tasks, bare=True, fetch=fetch))
+
+    def _run_virtual_workers_here(self, virtual_workers: VirtualWorkers, calls: Calls) -> Generator[Any, None, None]:
+        virtual_workers.forget()
+        self._workers.reset(None)
         pin = pinner(self.loader)
         for call in calls:
             batch, note = virtual_workers.task(*call)

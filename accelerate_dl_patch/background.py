@@ -1,0 +1,41 @@
+"""A thread that works for one pass over a loader, while the script trains."""
+
+import threading
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+
+# Seconds. A thread ends within milliseconds unless it waits for a late rank, and the script must not wait for that.
+_PATIENCE = 0.5
+
+
+class Background:
+    """Runs `work` at once. `interrupt` makes it return, if it has not by the time that the process exits.
+
+    A thread that is inside torch when the interpreter shuts down aborts the process.
+    """
+
+    def __init__(self, name: str, work: Callable[[], None], interrupt: Callable[[], None]) -> None:
+        self._thread = threading.Thread(target=self._run, args=(work,), name=f"accelerate_dl_patch {name}", daemon=True)
+        # Unlike `atexit`, this also runs in ranks that `multiprocessing` has started, and never in a forked child.
+        self._at_exit = Finalize(None, self._end, args=(interrupt,), exitpriority=100)
+        self._thread.start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            self._at_exit.cancel()
+
+    def _end(self, interrupt: Callable[[], None]) -> None:
+        interrupt()
+        self.let_finish()
+
+    @property
+    def is_current(self) -> bool:
+        """The garbage collector may close an abandoned pass in any thread, also in this one."""
+        return self._thread is threading.current_thread()
+
+    def let_finish(self) -> None:
+        """Give the thread a moment. If it needs longer, it ends by itself later."""
+        if not self.is_current:
+            self._thread.join(_PATIENCE)
