@@ -44,6 +44,12 @@ def inform(message: str) -> None:
         logger.info(message)
 
 
+def inform_once(message: str, topic: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        inform(message)
+
+
 def inform_of_resume(message: str) -> None:
     """Once for each load, although a peek may go to the same place before the training loop does."""
     if message not in _informed:

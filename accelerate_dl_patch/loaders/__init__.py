@@ -8,6 +8,7 @@ spread.py                          which feed a pass gets
 observer.py, sites.py              what the script is seen to do, and where
 resume.py, loaded.py, counts.py    where a pass starts after a load
 stand_ins.py, detours.py           what a pass on trial hands out, and undoing one
+waits.py                           the time waited for batches
 resume_check.py                    warning of a resume that has gone wrong
 skip.py, joining.py                `skip_first_batches` and `join_uneven_inputs`
 new_options.py                     options that a newer Accelerate has

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import wraps
+from time import perf_counter
 from typing import Any
 
 from accelerate.state import GradientState
@@ -36,6 +37,7 @@ from .passes import Pass, Plan
 from .sites import Opener
 from .spread import Spread
 from .stand_ins import with_stand_ins
+from .waits import Bottleneck, report_bottleneck
 
 _FORWARDED = frozenset({"collate_fn", "num_workers", "pin_memory", "prefetch_factor", "worker_init_fn"})
 
@@ -121,6 +123,7 @@ class Loader(Facade):
         return self._batches(sites.here())
 
     def _batches(self, iter_called: sites.Stack) -> Iterator[Any]:
+        asked_at = perf_counter()
         core = self.patch_core
         resumer = core.resumer
         if is_distributed():
@@ -141,9 +144,17 @@ class Loader(Facade):
             if plan.stand_ins is not None:
                 steps = with_stand_ins(steps, current, plan.stand_ins)
             plan = None
+            # A thread that prefetches does nothing but wait.
+            bottleneck = None if core.spread.identity.is_in_other_thread else Bottleneck()
             try:
                 for batch in steps:
-                    yield batch if device is None else to_device(batch, device, self._non_blocking)
+                    ready = [batch if device is None else to_device(batch, device, self._non_blocking)]
+                    waited = perf_counter() - asked_at
+                    core.wait_seconds += waited
+                    if bottleneck and (share := bottleneck.note(waited, current.feed.window)):
+                        report_bottleneck(share, self.base_dataloader, current.feed.reads_for_others)
+                    yield ready.pop()  # A name would keep the batch on the device until the next one is there too.
+                    asked_at = perf_counter()
                     note_compiled_training()
                     handed_out += 1
                     if current not in core.progress.open and current.trained_step is not None:
@@ -234,6 +245,11 @@ class Loader(Facade):
         if progress.open and progress.latest is progress.open[-1]:
             self.end_of_dataloader = progress.open[-1].finished
         self.end()
+
+    @property
+    def data_wait_seconds(self) -> float:
+        """How long this rank's loops have waited for this loader's batches, since it was prepared."""
+        return self.patch_core.wait_seconds
 
     # Stock's interface
 

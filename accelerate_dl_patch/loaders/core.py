@@ -41,6 +41,7 @@ class LoaderCore:
         self.resumer = Resumer(self.progress)
         self.is_abandoned = False  # whether the script has been found to hold the loader no more
         self.has_been_told_an_epoch = False  # by the script
+        self.wait_seconds = 0.0  # of the script, for batches
         self._to_inherit: Loaded | None = None  # from a load inside the training loop
         watch_optimizers()
         tally.exchange = bad_samples.exchange

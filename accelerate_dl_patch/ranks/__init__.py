@@ -15,5 +15,6 @@ How ranks talk:
     store.py                  the keys behind those
     relay.py, loads.py        notes for which nobody has to meet
     transport.py, wire.py     batches and files, over gloo
+    channel.py                dispatched steps, which travel before they are asked for
     failure.py, metrics.py    exceptions, and `gather_for_metrics`
 """

@@ -101,7 +101,7 @@ class Outbox(Conversation):
 
     def finish(self, pending: Iterable[Receipt]) -> None:
         """gloo cannot take a message back, so those that nobody wants any more are seen through in the background."""
-        self.close()
+        self.close_but_keep_count()
         if self._latest is None:
             return
         sends = [send for receipt in pending for send in receipt.sends]
@@ -154,8 +154,8 @@ class Inbox(Conversation):
             raise arrival
         return arrival.reraise() if isinstance(arrival, Failure) else arrival
 
-    def close(self) -> None:
-        super().close()
+    def finish(self) -> None:
+        self.close_but_keep_count()
         if self._thread is not None and os.getpid() == self._process:
             self._stop_asking()
             self._thread.let_finish()

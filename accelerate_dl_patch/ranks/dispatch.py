@@ -42,6 +42,7 @@ class Sender(Feed):
     ) -> None:
         super().__init__(lookahead)
         self._outbox = outbox
+        self.reads_for_others = outbox is not None
         self._regrouper = regrouper
         self.per_step = per_step
         self.read_ahead = 2 * per_step
@@ -229,4 +230,4 @@ class Receiver(Feed):
         return self._inbox.take()
 
     def close(self) -> None:
-        self._inbox.close()
+        self._inbox.finish()

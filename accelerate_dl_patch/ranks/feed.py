@@ -114,6 +114,7 @@ class Feed:
     """Hands out this rank's own batches, one read behind, which is how it knows the last one."""
 
     reads = True
+    reads_for_others = False
     per_step = 1  # batches that this rank reads for one step
     read_ahead = 2
     rebalanced = False  # whether some rank has run out in this epoch, so that others feed it

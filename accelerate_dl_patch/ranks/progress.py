@@ -6,7 +6,7 @@ collectives have finished. The counts can be read from any thread, also while th
 """
 
 import functools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,9 +20,11 @@ Counts = Mapping[str, int]
 GATHERS = "gathers"  # Accelerate's gathers and barriers
 TRAINING = "training"  # calls of `backward`, and optimizer steps
 METRICS = "metrics"  # exchanges of sizes in `gather_for_metrics`
+_CLOSED = "closed "
 
 calls: Counter[str] = Counter()
 joint_steps: dict[str, int] = {}  # for each open pass in which the ranks wait for each other, the steps begun
+closed_steps: deque[tuple[str, int]] = deque(maxlen=4)  # the same for the latest passes whose steps were sent ahead
 
 _uncounted: Counter[str] = Counter()  # by group: what the back end has counted, although not all ranks take part
 _held_at: dict[str, int] = {}  # by group: its count during such a call
@@ -50,14 +52,16 @@ def collective_count() -> int:
 
 
 def counts() -> Counts:
-    found = {**_collectives(), **joint_steps, METRICS: calls[METRICS]}
+    closed = {_CLOSED + name: steps for name, steps in list(closed_steps)}
+    found = {**_collectives(), **joint_steps, **closed, METRICS: calls[METRICS]}
     if _collectives_on(dist.group.WORLD) is None:
         found |= {GATHERS: calls[GATHERS], TRAINING: calls[TRAINING]}
     return found
 
 
 def is_ahead(theirs: Counts, ours: Counts) -> bool:
-    return any(theirs.get(name, count) > count for name, count in ours.items())
+    own = {name: count for name, count in ours.items() if not name.startswith(_CLOSED)}
+    return any(theirs.get(name, theirs.get(_CLOSED + name, count)) > count for name, count in own.items())
 
 
 def activity() -> tuple[int, ...]:

@@ -38,6 +38,8 @@ class Transport:
         self._group: Any = None
         self._broken = f"broken/{rendezvous.thread}/{rendezvous.held}"  # a key that any rank may set
         self._is_unreachable = False
+        if not rendezvous.thread:
+            progress.closed_steps.clear()  # With a new process group, the passes' names begin again.
 
     def renew(self) -> None:
         """Connect, unless the group from an earlier pass still works on all ranks."""
@@ -201,7 +203,9 @@ class Conversation:
         self._transport = transport
         self._tag = transport.rendezvous.held
         self._name = None if transport.rendezvous.thread else f"pass {self._tag}"
-        self._steps = progress.joint_steps  # An iterator may be closed after the modules have gone, at exit.
+        # An iterator may be closed after the modules have gone, at exit.
+        self._steps = progress.joint_steps
+        self._closed_steps = progress.closed_steps
 
     def count_step(self) -> None:
         """A rank that waits for this one's batch is in no collective, and this is how it is seen to be ahead."""
@@ -211,6 +215,12 @@ class Conversation:
     def close(self) -> None:
         if self._name is not None:
             self._steps.pop(self._name, None)
+
+    def close_but_keep_count(self) -> None:
+        """A rank that was sent its steps early may leave the pass while another is still at an earlier step."""
+        if self._name in self._steps:
+            self._closed_steps.append((self._name, self._steps[self._name]))
+        self.close()
 
 
 class Messenger(Conversation):

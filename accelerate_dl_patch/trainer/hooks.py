@@ -1,8 +1,8 @@
 """What is replaced during `Trainer.train`.
 
 The hooks are set on the instance, for the length of `train()`, so that they wrap whatever a subclass overrides. Each
-is a method of `Resuming`, `Saving` or `Preemption` with the name of the method that it wraps, and gets that as its
-first argument.
+is a method of `Resuming`, `Saving`, `Preemption` or `Metrics` with the name of the method that it wraps, and gets that
+as its first argument.
 """
 
 import functools
@@ -18,6 +18,7 @@ from ..ranks.board import current_board
 from ..ranks.group import Group
 from ..saving.latest import FIND_THE_LATEST, newest_complete
 from .cutter import BatchCutter
+from .metrics import Metrics
 from .preemption import Preemption
 from .resuming import Resuming
 from .saving import PREFIX, Saving
@@ -32,6 +33,7 @@ HOOKS = {
     "save_model": ("output_dir",),
     "_save_rng_state": ("output_dir",),
     "get_eval_dataloader": (),
+    "log": (),
     "get_batch_samples": ("epoch_iterator", "num_batches"),
 }
 _NEWER_HOOKS = ("get_resumed_dataloader",)  # which older versions lack
@@ -63,6 +65,7 @@ def patched_train(stock: Function, cutter: BatchCutter) -> Function:
             _hooked(self, Saving(self, resuming, preemption)),
             _hooked(self, resuming),
             _hooked(self, preemption),
+            _hooked(self, Metrics(resuming)),
             preemption.listening(),
         ):
             return stock(self, resume_from_checkpoint, *args, **kwargs)
