@@ -206,7 +206,7 @@ def stress(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The benchmarks. Writes build/bench.json and build/resume.png."""
+    """The benchmarks. Writes build/bench.json, build/resume.png and build/stalls.png."""
     environment = Environment(session)
     environment.install_libraries()
     environment.install("--no-warn-conflicts", "grain==0.2.19", "zephon==0.2.0", "matplotlib")

@@ -14,7 +14,7 @@ from tests.support.harness import alone
 
 from .targets import judged
 
-GROUPS = ("overhead", "ranks", "resume", "infile", "resize", "footprint", "libraries")
+GROUPS = ("overhead", "ranks", "stalls", "resume", "infile", "resize", "footprint", "libraries")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
@@ -38,8 +38,8 @@ for group in options.groups or GROUPS:
                 print(f"  {name:28}{median:10.4g} ms  [{low:.4g}, {high:.4g}]  {ratio}")
             else:
                 print(f"  {name:28}{value:10.6g}")
-    if group == "resume":
-        module.plot(report[group], options.output / "resume.png")
+    if hasattr(module, "plot"):
+        module.plot(report[group], options.output / f"{group}.png")
 if {"resume", "infile", "libraries"} & set(report):  # Mosaic's processes were killed, and left their shared memory.
     alone(import_module("streaming.base.util").clean_stale_shared_memory, patched=False)
 report["targets"] = judged(report)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from accelerate_dl_patch import already_sharded
-from accelerate_dl_patch.ranks.transport import Transport
+from accelerate_dl_patch.ranks.channel import Inbox
 from tests.support.harness import on_ranks, rank, world_size
 
 from .timing import accelerator_for, interleave, prepared_per_batch, training_step
@@ -66,7 +66,7 @@ def _bytes_received(patched):
 
         return call
 
-    Transport.receive = counting(Transport.receive)
+    Inbox._receive = counting(Inbox._receive)
     dist.broadcast = dist.distributed_c10d.broadcast = counting(dist.broadcast)
     with accelerator_for(patched) as accelerator:
         for _ in accelerator.prepare(DataLoader(Ready(SMALL, steps * world_size()), None)):

@@ -24,6 +24,8 @@ from .failure import Failure
 from .feed import Step
 from .transport import FOREVER, Conversation, Transport, hang_up
 
+_LARGE_BYTES = 128 * 1024  # A smaller message takes no longer than the confirmation of its draft would.
+
 
 class Kind(Enum):
     STEP = auto()  # which others follow
@@ -38,6 +40,10 @@ class Parcel(NamedTuple):
 
     kind: Kind
     messages: Mapping[int, wire.Message]
+
+    @property
+    def is_large(self) -> bool:
+        return any(message.size >= _LARGE_BYTES for message in self.messages.values())
 
 
 class Receipt(NamedTuple):

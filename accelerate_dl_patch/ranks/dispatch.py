@@ -22,6 +22,7 @@ from .failure import Failure
 from .feed import Feed, Lookahead, Step
 from .regroup import Regrouper
 
+_STEPS_IN_USE = 2  # The script lets go of its own batch only once it has the next.
 _MOST_STEPS_AHEAD = 256  # A script that skips batches by `continue` is seen to take thousands at once.
 
 
@@ -50,6 +51,8 @@ class Sender(Feed):
         self._process = os.getpid()
         self._lock = threading.RLock()  # of the lookahead, the outbox and the fields below
         self._sent: deque[_Sent] = deque()
+        self._spent: deque[list[Item]] = deque()  # the batches of past steps, for the collector's thread to free
+        self._is_worth_a_draft = False  # as the latest step was
         self._is_running = False  # from the first step until the last
 
     @property
@@ -106,7 +109,7 @@ class Sender(Feed):
                 self.lookahead.take()
             self._is_running = step is not None and not step[2]
         if self._is_running:
-            self._work_ahead()
+            self._work_ahead(group)
         return step
 
     def _current(self) -> _Sent:
@@ -142,7 +145,9 @@ class Sender(Feed):
         parts, rows = self._regrouper.parts(group, last)
         steps = [(batch, valid_fraction, last, rows if last else None) for batch, valid_fraction in parts]
         if self._outbox is not None:
-            self._post(self._outbox, sent, self._outbox.pack(kind, steps))
+            parcel = self._outbox.pack(kind, steps)
+            self._is_worth_a_draft = parcel.is_large
+            self._post(self._outbox, sent, parcel)
         sent.own = steps[0]
 
     def _send_to_all(self, sent: _Sent, kind: Kind, content: Any = None) -> None:
@@ -156,18 +161,28 @@ class Sender(Feed):
 
     # Working ahead
 
-    def _work_ahead(self) -> None:
+    def _work_ahead(self, spent: list[Item]) -> None:
         collector = self._collector
         steps = min(self.window, _MOST_STEPS_AHEAD)
         if collector is None or self.lookahead.exhausted:
-            self._send_ahead(may_draft=True)
+            self._send_ahead(may_draft=self._is_worth_a_draft)
         elif self._outbox is not None or steps > 1:  # Else torch's own prefetching is enough.
             unread_by_stock = self.per_step - len(self.lookahead.items)
             batches = unread_by_stock if collector.reads_leave_traces else steps * self.per_step
-            collector.allow(Allowance(batches, self.per_step, self._send_ahead))
+            self._spent.append(spent)
+            collector.allow(Allowance(batches, self.per_step, self._on_news))
+
+    def _on_news(self, has_all: bool) -> None:
+        """In the collector's thread. Giving back a large batch's shared memory takes as long as sending it."""
+        spent = self._spent
+        while len(spent) > _STEPS_IN_USE:
+            spent.popleft()
+        for group in list(spent):
+            del group[1:]
+        self._send_ahead(may_draft=has_all)
 
     def _send_ahead(self, may_draft: bool) -> None:
-        """Send the ordinary steps that have been read. It may be called in the collector's thread."""
+        """Send the ordinary steps that have been read."""
         if self._outbox is None or self._regrouper.runs_users_code or not self._lock.acquire(blocking=False):
             return
         try:
@@ -214,6 +229,7 @@ class Sender(Feed):
             if self._outbox is not None:
                 self._outbox.finish(receipt for sent in self._sent for receipt in sent.receipts)
             self._sent.clear()
+            self._spent = deque()
         collector = self._collector
         if was_running and collector and collector.reads_leave_traces and not collector.is_current_thread:
             self.lookahead.fill(self.per_step)  # as far as stock has read, so that the next pass begins as stock's

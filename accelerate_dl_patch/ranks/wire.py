@@ -60,6 +60,10 @@ class Message:
         self.body = stream.getbuffer()
         _SIZES.pack_into(self.body, 0, len(self.body), len(large))
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + sum(map(len, self.large))
+
 
 class Endpoint:
     """One end of the traffic from one rank to another.

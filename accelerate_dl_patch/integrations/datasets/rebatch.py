@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import iterable_dataset as steps
 
-from . import tree
+from . import states, tree
 
 Stock: Any = steps.RebatchedArrowExamplesIterable
 _CHUNKS = "num_chunks_since_previous_state"
@@ -68,6 +68,8 @@ def patched(step: Any) -> Any:
 
 class Linked(Stock):
     """In `datasets` 5, a resumed step's state would go on showing its source's as it was at the load."""
+
+    state_dict = states.of_step
 
     def _iter_arrow(self) -> Iterator[Any]:
         tables = super()._iter_arrow()

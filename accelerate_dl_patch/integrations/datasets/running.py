@@ -8,6 +8,7 @@ was made for another tree.
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from datasets import iterable_dataset as steps
 from datasets.formatting import get_formatter
 from torch.utils.data import get_worker_info
@@ -114,6 +115,9 @@ def guard(root: Any) -> None:
             step.__class__ = decoding.GuardedDecoding
         elif type(step) in (steps.MappedExamplesIterable, steps.FilteredExamplesIterable):
             functions.guard_function(step)
+        elif vars(step).get("bool_strategy_func") is np.all:
+            # An interleaving asks after each example whether all sources have ended. This stops at the first one.
+            step.bool_strategy_func = all
         else:
             rebatch.keep_linked(step)
 

@@ -4,6 +4,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 OUTLINE = "outline"  # its key, which `datasets` overlooks
+_REPLACED = ("previous_state", "random")  # copies already, which a step replaces and never changes
 
 outlines: "WeakKeyDictionary[Any, bytes]" = WeakKeyDictionary()  # of each stream's latest pass
 
@@ -14,11 +15,16 @@ def kept(stream: Any) -> dict[str, Any]:
     return state
 
 
+def of_step(step: Any) -> dict[str, Any]:
+    """A step's `state_dict`, in half the time. An interleaving asks its sources for that after every example."""
+    return _copied(step._state_dict)
+
+
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
-    """A step's earlier states are copies already, which it replaces and never changes. They are most of the whole."""
+    """It shares a step's earlier states, which are most of the whole."""
     copy = state.copy()
     for key, part in state.items():
-        if type(part) is dict and key != "previous_state":
+        if type(part) is dict and key not in _REPLACED:
             copy[key] = _copied(part)
         elif type(part) is list:
             copy[key] = part.copy() if key != "ex_iterables" else list(map(_copied, part))

@@ -9,12 +9,17 @@ from datasets import iterable_dataset as steps
 
 from ....settings import settings
 from ....sources.faults import may_pass
+from .. import states
 from ..edits.former import CannotRepeat
 from .gaps import GAP, leave_out
 from .places import Finder
 
 
-class MapWithGaps(steps.MappedExamplesIterable):
+class GuardedMap(steps.MappedExamplesIterable):
+    state_dict = states.of_step
+
+
+class MapWithGaps(GuardedMap):
     def _iter(self) -> Iterator[Any]:
         return (row for row in super()._iter() if GAP not in row[1])
 
@@ -33,8 +38,8 @@ def guard_function(step: Any) -> None:
     step.input_columns = None  # The guard needs the whole row.
     if settings.skip_errors and step.batched:
         step.remove_columns = [*(step.remove_columns or ()), GAP]
-    elif settings.skip_errors and type(step) is steps.MappedExamplesIterable:
-        step.__class__ = MapWithGaps
+    if type(step) is steps.MappedExamplesIterable:
+        step.__class__ = MapWithGaps if settings.skip_errors and not step.batched else GuardedMap
 
 
 class _Function:
