@@ -49,6 +49,7 @@ class Job:
     own_disks: bool
     peeks: bool  # on rank 0 alone
     cut: int
+    workers: int  # of a dispatched stream
 
     @classmethod
     def drawn(cls, seed):
@@ -59,13 +60,14 @@ class Job:
         prefetches = chance.random() < 0.3
         peeks = may_peek and not prefetches and chance.random() < 0.5
         world = chance.choice([2, 2, 3])
-        return cls(data, world, collectives, prefetches, chance.random() < 0.5, peeks, chance.randrange(1, 6))
+        own_disks = chance.random() < 0.5
+        return cls(data, world, collectives, prefetches, own_disks, peeks, chance.randrange(1, 6), seed // 8 % 2)
 
     def loader(self):
         if self.data == "map-style":
             return DataLoader(Numbers(12), shuffle=True)
         if self.data == "dispatched":
-            return DataLoader(StatefulIteratorStream(12))
+            return DataLoader(StatefulIteratorStream(12), num_workers=self.workers)
         first, last = list(pairwise(torch.tensor([0, *SHARDS[self.data]]).cumsum(0).tolist()))[rank()]
         return already_sharded(DataLoader(StatefulIteratorStream(last, first)))
 

@@ -40,6 +40,7 @@ class StreamCollector(Collector):
         self._replies: Any = None  # torch's iterator, while the workers run
         self._thread: Background | None = None
         self._allowance: Allowance | None = None
+        self._credit = 0  # the batches that may still be fetched under it; taking one out adds none
         self._has_news = False  # whether there is something that `Allowance.on_news` has not seen
         self._is_awaited = False
         self._held: deque[_Held] = deque()
@@ -68,6 +69,7 @@ class StreamCollector(Collector):
             if self._replies is None:
                 return
             self._allowance = allowance
+            self._credit = allowance.batches - self._batches
             self._has_news = True
             self._thread = self._thread or Background("collector", self._work, self._call_off)
             self._changed.notify_all()
@@ -151,7 +153,7 @@ class StreamCollector(Collector):
             return True
         latest = list(islice(reversed(self._held), self._workers))
         have_all_ended = len(latest) == self._workers and not any(held.item for held in latest)
-        return self._batches < self._allowance.batches and self._bytes < MOST_BYTES and not have_all_ended
+        return self._credit > 0 and self._bytes < MOST_BYTES and not have_all_ended
 
     def _fetch(self, replies: Any, allowance: Allowance, is_called_off: Callable[[], bool]) -> None:
         try:
@@ -173,6 +175,7 @@ class StreamCollector(Collector):
             if not is_called_off():
                 self._held.append(_Held(reply, item, size))
                 self._batches += item is not None
+                self._credit -= item is not None
                 self._bytes += size
                 self._is_awaited = False
                 self._has_news = True
