@@ -9,7 +9,15 @@ from accelerate_dl_patch.checkpoint import migrate, position, remainder, states
 from accelerate_dl_patch.checkpoint.layout import BY_THE_DATA, STREAM, UNRECORDED, Layout
 from accelerate_dl_patch.checkpoint.stored import FORMAT, as_record
 from accelerate_dl_patch.integrations.webdataset import state as webdataset_state
-from tests.support.format_cases import CUT, SCRIPTS, as_json, rest_of, run_trainer, run_without_skipping
+from tests.support.format_cases import (
+    CUT,
+    SCRIPTS,
+    as_json,
+    rest_of,
+    run_interrupted,
+    run_trainer,
+    run_without_skipping,
+)
 from tests.support.harness import alone, on_ranks
 from tests.support.paths import FIXTURES
 
@@ -42,6 +50,11 @@ def test_the_training_loop_is_recognised_under_any_version_of_python(folder, tmp
     alone(run_without_skipping, tmp_path, False)
     shutil.copytree(folder, tmp_path, ignore=shutil.ignore_patterns("random_states_*"), dirs_exist_ok=True)
     assert alone(run_without_skipping, tmp_path, True) == rest_of(folder) == [[4, 5], [6, 7], [8, 9], [10, 11]]
+
+
+@fixtures("interrupted")
+def test_the_untrained_batch_and_the_bad_samples_are_remembered(folder):
+    assert alone(run_interrupted, folder, True) == rest_of(folder) == [[4, 5], [6, 7]]
 
 
 def test_every_old_key_leads_to_a_field():

@@ -6,6 +6,7 @@ python -m tests.support.format_cases tests/fixtures/format4 NAME...
 import json
 import sys
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +14,11 @@ import datasets
 import torch
 from torch.utils.data import DataLoader
 
+import accelerate_dl_patch
 from accelerate_dl_patch import already_sharded
 from tests import conftest  # noqa: F401
 from tests.support import library_data
-from tests.support.data import SelfShufflingStream, StatefulStream, noisy_collate
+from tests.support.data import Numbers, SelfShufflingStream, StatefulStream, noisy_collate
 from tests.support.harness import Script, alone, make_accelerator, on_ranks, rank
 from tests.support.loaders import ALL
 
@@ -51,6 +53,7 @@ SCRIPTS = {
     "stateless": Script(lambda: DataLoader(SelfShufflingStream(23), 3)),
     "persistent": Script(lambda: ALL["stateful"](num_workers=2, persistent_workers=True)),
     "dispatched": Script(ALL["stateful"], 2, options={"dispatch_batches": True}),
+    "dispatched-workers": Script(partial(shuffled_rows, 4, num_workers=2), 2),
     "unequal-shards": Script(unequal_shards, 2),
     "split-by-file": Script(partial(shuffled_rows, 4), 2, options={"dispatch_batches": False}),
     "counting-collator": Script(lambda: DataLoader(StatefulStream(23), 3, collate_fn=CountingCollator())),
@@ -86,6 +89,31 @@ def run_without_skipping(folder, resumed):
     return seen
 
 
+class WithBadSamples(Numbers):
+    def __getitem__(self, index):
+        if index in (1, 9):
+            raise ValueError("not an image")
+        return index
+
+
+def run_interrupted(folder, resumed):
+    """It saves before it has trained on its third batch. One bad sample is allowed, and the second is too many."""
+    accelerate_dl_patch.apply(skip_errors=1)
+    accelerator = make_accelerator(stateful=True)
+    loader = accelerator.prepare(DataLoader(WithBadSamples(12), 2))
+    if resumed:
+        accelerator.load_state(str(folder))
+    seen = []
+    with suppress(ValueError):
+        for step, batch in enumerate(loader, 1):
+            if step == 3 and not resumed:
+                accelerator.save_state(str(folder))
+                seen = []
+            accelerator.backward(torch.ones((), requires_grad=True))
+            seen.append(batch.tolist())
+    return seen
+
+
 def as_json(value):
     return json.loads(json.dumps(value))
 
@@ -106,6 +134,8 @@ def write(name, folder):
         (folder / "training_args.bin").unlink()
     elif name == "no-skip":
         rest = alone(run_without_skipping, folder, False)
+    elif name == "interrupted":
+        rest = alone(run_interrupted, folder, False)
     else:
         with tempfile.TemporaryDirectory() as root:
             if name in LIBRARIES:
