@@ -30,12 +30,10 @@ class Background:
         interrupt()
         self.let_finish()
 
-    @property
-    def is_current(self) -> bool:
-        """The garbage collector may close an abandoned pass in any thread, also in this one."""
-        return self._thread is threading.current_thread()
+    def join(self) -> None:
+        self._thread.join()
 
     def let_finish(self) -> None:
         """Give the thread a moment. If it needs longer, it ends by itself later."""
-        if not self.is_current:
+        if self._thread is not threading.current_thread():  # The garbage collector may close a pass in any thread.
             self._thread.join(_PATIENCE)

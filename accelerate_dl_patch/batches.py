@@ -119,6 +119,25 @@ def joined(batches: Sequence[Any]) -> Any | None:
     return map_leaves(lambda *tensors: torch.cat(tensors), *batches)
 
 
+def separate(batch: Any) -> Any:
+    """As stock's joining leaves a batch of tensors: none is a strided view, and none shares another's memory."""
+    storages = set()
+
+    def needs_copy(tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage().data_ptr()
+        is_shared = storage in storages
+        storages.add(storage)
+        return tensor.ndim > 0 and (is_shared or not tensor.is_contiguous())
+
+    is_flat = type(batch) is dict and all(map(is_dense, batch.values()))  # the usual batch, at a third of the cost
+    if not (is_flat or all(is_dense(leaf) for _, leaf in leaves(batch))):
+        return batch
+    if not any(map(needs_copy, batch.values() if is_flat else (leaf for _, leaf in leaves(batch)))):
+        return batch
+    storages.clear()
+    return map_leaves(lambda tensor: torch.cat([tensor]) if needs_copy(tensor) else tensor, batch)
+
+
 def take(node: Any, wanted: list[int], rows: int, path: str = "batch") -> Any:
     """The `wanted` samples of a batch of `rows` samples. Values that belong to the whole batch are kept."""
     if isinstance(node, _ARRAYS) and node.ndim:

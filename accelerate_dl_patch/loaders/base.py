@@ -151,7 +151,8 @@ class Loader(Facade):
                     ready = [batch if device is None else to_device(batch, device, self._non_blocking)]
                     waited = perf_counter() - asked_at
                     core.wait_seconds += waited
-                    if bottleneck and (share := bottleneck.note(waited, current.feed.window)):
+                    has_trained = current.trained_step is not None
+                    if bottleneck and (share := bottleneck.note(waited, current.feed.window, has_trained)):
                         report_bottleneck(share, self.base_dataloader, current.feed.reads_for_others)
                     yield ready.pop()  # A name would keep the batch on the device until the next one is there too.
                     asked_at = perf_counter()

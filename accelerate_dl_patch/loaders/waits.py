@@ -7,6 +7,7 @@ from typing import Any
 from ..messages import inform_once
 
 _MOST_SHARE = 1 / 5  # of a step
+_NOTHING_ELSE = 0.95  # A loop that only counts its batches, or fetches its first window, waits nearly all the time.
 # The wait has to stay above that for some stretches in a row, so that a slow start or one slow file says nothing.
 _STRETCHES = 3
 _STRETCH_STEPS = 4  # optimizer steps, where the script takes their batches at once
@@ -25,7 +26,7 @@ class Bottleneck:
         self._steps = 0
         self._waited = 0.0
 
-    def note(self, waited: float, window: int) -> float | None:
+    def note(self, waited: float, window: int, has_trained: bool) -> float | None:
         """After each batch. Returns the wait's share of the time, when that is found to stay too high."""
         if self._began is None:
             self._begin_stretch(perf_counter())
@@ -38,7 +39,8 @@ class Bottleneck:
         if now - self._began < _STRETCH_SECONDS:
             return None
         share = self._waited / (now - self._began)
-        self._slow_stretches = self._slow_stretches + 1 if share > _MOST_SHARE else 0
+        has_steps = has_trained or share < _NOTHING_ELSE
+        self._slow_stretches = self._slow_stretches + 1 if share > _MOST_SHARE and has_steps else 0
         self._begin_stretch(now)
         return share if self._slow_stretches == _STRETCHES else None
 
@@ -57,7 +59,7 @@ def _remedy(loader: Any, reads_for_others: bool) -> str:
     cores = os.cpu_count() or 1
     files = getattr(getattr(loader, "dataset", None), "n_shards", cores)  # `datasets` gives each worker whole ones
     if workers < min(cores, files):
-        return f"Use more workers than num_workers={workers}."
+        return f"Use more workers than num_workers={workers}. A stream has to split itself among them."
     if reads_for_others:
         return "Rank 0 can use no more workers. Pass dispatch_batches=False, to read on every rank."
     if workers < cores:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from ..batches import separate
 from ..checkpoint.encoding import is_loadable
 from ..checkpoint.position import Padding
 from ..sources.contract import Allowance, Collector, Item
@@ -143,7 +144,7 @@ class Sender(Feed):
         """If this raises, nothing has been sent."""
         last = kind is Kind.FINAL
         parts, rows = self._regrouper.parts(group, last)
-        steps = [(batch, valid_fraction, last, rows if last else None) for batch, valid_fraction in parts]
+        steps = [(separate(batch), valid_fraction, last, rows if last else None) for batch, valid_fraction in parts]
         if self._outbox is not None:
             parcel = self._outbox.pack(kind, steps)
             self._is_worth_a_draft = parcel.is_large
@@ -224,15 +225,11 @@ class Sender(Feed):
         if os.getpid() != self._process:  # A forked child shares the sockets, and must not write to them.
             return
         with self._lock:
-            was_running = self._is_running
             self._is_running = False
             if self._outbox is not None:
                 self._outbox.finish(receipt for sent in self._sent for receipt in sent.receipts)
             self._sent.clear()
             self._spent = deque()
-        collector = self._collector
-        if was_running and collector and collector.reads_leave_traces and not collector.is_current_thread:
-            self.lookahead.fill(self.per_step)  # as far as stock has read, so that the next pass begins as stock's
 
 
 class Receiver(Feed):

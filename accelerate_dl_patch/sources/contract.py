@@ -112,9 +112,6 @@ class Collector(Protocol):
 
     reads_leave_traces: bool  # whether the workers outlive the pass, so that one read too many changes the next
 
-    @property
-    def is_current_thread(self) -> bool: ...
-
     def allow(self, allowance: Allowance) -> None:
         """Nothing is fetched early before the first call."""
 

@@ -62,6 +62,12 @@ def awaited(replies: Any) -> Generator[Any, None, None]:
         yield reply
 
 
+def shut_down(replies: Any) -> None:
+    replies._shutdown_workers()
+    if not replies._pin_memory:  # With pinning, torch closes the pipe itself.
+        replies._worker_result_queue._writer.close()  # That frees a thread of ours which waits for half a reply.
+
+
 def next_unless(is_called_off: Callable[[], bool], replies: Any) -> Any:
     """`next(replies)`, for a thread of ours. The loader's timeout is left to the script's thread."""
 

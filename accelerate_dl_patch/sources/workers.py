@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._utils import ExceptionWrapper
@@ -22,10 +22,18 @@ from ..settings import settings
 from ..state import rng
 from .bad_samples import tally
 from .faults import mark_as_passing, may_pass
-from .replies import awaited, launch
+from .replies import awaited, launch, shut_down
 
 Task = tuple[Any, ...] | None  # a reader's method and its arguments; None passes the turn
-Fetch = Callable[[Any], Generator[Any, None, None]]  # the replies of torch's iterator
+
+
+class Fetcher(Protocol):
+    """What takes the replies out of torch's iterator, in place of the script's thread."""
+
+    def replies(self, replies: Any) -> Generator[Any, None, None]: ...
+
+    def settle(self, replies: Any) -> None:
+        """Called before the same workers begin another pass."""
 
 
 class Note:
@@ -113,6 +121,7 @@ def _unchanged(reply: Any) -> Any:
 
 class _Tasks:
     current: Iterator[Task] = iter(())
+    fetcher: Fetcher | None = None  # of their replies
     is_running = False
 
     def __iter__(self) -> Iterator[Task]:
@@ -199,7 +208,7 @@ class Workers:
         return rng.draw_seed(rng.worker_seeder(self.seeding))
 
     def run(
-        self, reader: Any, tasks: Generator[Task, None, None], bare: bool = False, fetch: Fetch = awaited
+        self, reader: Any, tasks: Generator[Task, None, None], bare: bool = False, fetcher: Fetcher | None = None
     ) -> Generator[Any, None, None]:
         """The replies to `tasks`, in order. Task `i` goes to worker `i % num_workers`, and to its copy of `reader`.
 
@@ -211,10 +220,13 @@ class Workers:
             self._tasks = _Tasks()
             pool = self._build(_TaskDataset(reader), self._tasks, bare)
         feed = self._tasks
-        feed.current = tasks
         self._pool = None  # until they have answered, in case one has died since the pass before
+        if feed.fetcher is not None:
+            feed.fetcher.settle(pool._iterator)
+        feed.current = tasks
+        feed.fetcher = fetcher
         replies = launch(pool)
-        fetched = fetch(replies)
+        fetched = awaited(replies) if fetcher is None else fetcher.replies(replies)
         self._pool = pool if pool.persistent_workers else None
         feed.is_running = True
         try:
@@ -231,9 +243,10 @@ class Workers:
         finally:
             fetched.close()
             feed.is_running = False
-            tasks.close()
+            if fetcher is None:  # A fetcher may need more of them to settle.
+                tasks.close()
             if self._pool is not pool:
-                replies._shutdown_workers()
+                shut_down(replies)
 
     def iterate(self, dataset: IterableDataset[Any]) -> Iterator[Any]:
         """The items of each worker's copy of `dataset`, in turn. Persistent workers keep the copies that they have.

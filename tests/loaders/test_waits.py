@@ -28,8 +28,8 @@ class Timed(Stream):
             yield sample
 
 
-def loop(seconds, epochs=1):
-    """Each step takes a second beside its wait."""
+def loop(seconds, epochs=1, step=1):
+    """`seconds` is how long each batch takes to read."""
     clock = Clock()
     clock.install()
     accelerator = make_accelerator()
@@ -37,7 +37,7 @@ def loop(seconds, epochs=1):
     with messages() as heard:
         for _ in range(epochs):
             for _ in accelerator.skip_first_batches(loader, 0):
-                clock.now += 1
+                clock.now += step
     return loader.data_wait_seconds, heard
 
 
@@ -50,6 +50,10 @@ def test_a_wait_that_stays_above_a_fifth_gets_one_line():
         "The loop waits for its data 33% of the time. With num_workers=1, a worker reads while the model trains, and "
         "keeps the order."
     ]
+
+
+def test_a_loop_that_only_counts_its_batches_gets_none():
+    assert alone(loop, [0.5] * 40, 1, 0) == (20, [])
 
 
 def test_a_slow_start_and_a_slow_file_get_none():

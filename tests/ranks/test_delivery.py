@@ -459,3 +459,19 @@ def test_worker_init_fn_sees_the_users_dataset():
         [0, 1, 2, 3],
         [4, 5, 6, 7],
     ]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_dispatched_tensors_can_be_viewed_and_edited_as_on_stock(world):
+    def shifted(samples):
+        tokens = torch.tensor(samples)[:, None] + torch.arange(3)
+        return {"inputs": tokens[:, :-1], "labels": tokens[:, 1:], "whole": tokens, "again": tokens}
+
+    def run():
+        seen = []
+        for batch in make_accelerator().prepare(DataLoader(Stream(8), 2, collate_fn=shifted)):
+            batch["again"].fill_(-100)
+            seen.append([tensor.view(-1).tolist() for tensor in batch.values()])
+        return seen
+
+    assert on_ranks(world, run) == on_ranks(world, run, patched=False)

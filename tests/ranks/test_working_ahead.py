@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import accelerate_dl_patch
 from accelerate_dl_patch.ranks import channel
-from accelerate_dl_patch.sources.stream import collector
+from accelerate_dl_patch.sources.stream import collector, weighing
 from tests.support.data import StatefulStream, Stream, noise, reads
 from tests.support.harness import (
     FORK,
@@ -292,6 +292,39 @@ def test_breaks_nested_passes_and_forks_leave_nothing_behind(late):
         assert result == (wanted, True, [])
 
 
+class Gated(Stream):
+    def __init__(self, gate):
+        super().__init__(40)
+        self.gate = gate
+
+    def __iter__(self):
+        for sample in self.ids:
+            if sample == 3:
+                self.gate.wait()
+            yield torch.tensor([sample, next(_reads_in_this_worker)])
+
+
+def test_leaving_a_loop_does_not_wait_for_persistent_workers_and_the_next_pass_is_stocks():
+    def run(is_open):
+        gate = FORK.Event()
+        if is_open:
+            gate.set()
+        loader = make_accelerator().prepare(DataLoader(Gated(gate), 1, num_workers=1, persistent_workers=True))
+        first = next(iter(loader)).tolist()
+        gate.set()
+        return first, next(iter(loader)).tolist()
+
+    assert on_ranks(2, run, False, timeout=30) == on_ranks(2, run, True, patched=False)
+
+
+def test_views_that_are_held_ahead_stay_views_of_each_other():
+    whole = torch.arange(12).view(3, 4).share_memory_()
+    inputs, labels = whole[:, :-1], whole[:, 1:]
+    assert weighing.take_out_of_shared_memory([inputs, labels]) < 2 * whole.nbytes + 100
+    inputs[0, 1] = -1
+    assert (labels[0].tolist(), labels.stride(), labels.is_shared()) == ([-1, 2, 3], (4, 1), False)
+
+
 LEAVES_A_PASS_OPEN = """
 import itertools, sys, time, torch, accelerate, accelerate_dl_patch
 accelerate_dl_patch.apply()
@@ -325,7 +358,15 @@ class Opaque:
         self.tensor = torch.stack(samples)
 
 
-@pytest.mark.parametrize("collate", [None, Opaque, lambda samples: [samples[0].numpy().tobytes()]])
+class Image(torch.Tensor):
+    pass
+
+
+def as_image(samples):
+    return torch.stack(samples).as_subclass(Image)
+
+
+@pytest.mark.parametrize("collate", [None, Opaque, as_image, lambda samples: [samples[0].numpy().tobytes()]])
 def test_what_is_held_ahead_is_bounded_in_bytes_and_stays_out_of_shared_memory(collate):
     window, fitting = 50, 10
 

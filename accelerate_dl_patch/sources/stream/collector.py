@@ -5,9 +5,7 @@ them. A thread fetches them early. It only holds them: whatever a reply means, a
 script's thread, when that asks for it. So nothing but the waiting depends on how far the thread has come.
 """
 
-import io
 import os
-import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -16,10 +14,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ...background import Background
-from ...batches import is_dense
 from ..contract import Allowance, Collector, Item
 from ..replies import CalledOff, awaited, next_unless, raising_deaths
 from ..workers import Note
+from .weighing import take_out_of_shared_memory
 
 MOST_BYTES = 256 * 2**20  # beyond one step's batches, which stock holds too
 
@@ -28,6 +26,12 @@ class _Held(NamedTuple):
     reply: tuple[Any, Note]
     item: Item | None  # None from a worker that has come to its end
     size: int  # as it counts towards `MOST_BYTES`
+
+
+def _item_in(reply: tuple[Any, Note]) -> Item | None:
+    batch, note = reply
+    sizes = note.content.sizes if note.content else None
+    return None if sizes is None else Item(batch, sizes[0], sizes[1], cursor=None)
 
 
 class StreamCollector(Collector):
@@ -39,6 +43,7 @@ class StreamCollector(Collector):
         self._changed = threading.Condition()
         self._replies: Any = None  # torch's iterator, while the workers run
         self._thread: Background | None = None
+        self._former_thread: Background | None = None
         self._allowance: Allowance | None = None
         self._credit = 0  # the batches that may still be fetched under it; taking one out adds none
         self._has_news = False  # whether there is something that `Allowance.on_news` has not seen
@@ -102,14 +107,27 @@ class StreamCollector(Collector):
         if self._thread is not None:
             self._thread.let_finish()
         with self._changed:
+            self._former_thread = self._thread
             self._thread = self._allowance = self._error = None
             self._held.clear()
             self._batches = self._bytes = 0
             self._is_awaited = False
 
-    @property
-    def is_current_thread(self) -> bool:
-        return self._thread is not None and self._thread.is_current
+    def settle(self, replies: Any) -> None:
+        """Before persistent workers begin their next pass: use up the allowance of one that was broken off.
+
+        They have then been given the tasks that stock gives them, however far the thread had come.
+        """
+        with suppress(Exception):  # Nobody has asked for these batches. A dead worker is noticed at the launch.
+            if self._former_thread is not None:
+                with raising_deaths(replies):
+                    self._former_thread.join()
+            fetched = awaited(replies)
+            empty_in_a_row = 0
+            while self._credit > 0 and empty_in_a_row < self._workers:
+                has_batch = _item_in(next(fetched)) is not None
+                self._credit -= has_batch
+                empty_in_a_row = 0 if has_batch else empty_in_a_row + 1
 
     # In the collector's thread
 
@@ -160,45 +178,23 @@ class StreamCollector(Collector):
             reply = next_unless(is_called_off, replies)
             if reply is None:  # A process has passed its turn.
                 return
-            batch, note = reply
-            sizes = note.content.sizes if note.content else None
-            item = None if sizes is None else Item(batch, sizes[0], sizes[1], cursor=None)
-            size = _make_private(reply) if self._batches >= allowance.per_step else 0
+            item = _item_in(reply)
+            size = take_out_of_shared_memory(reply) if self._batches >= allowance.per_step else 0
         except CalledOff:
             return
         except Exception as error:
             with self._changed:
-                self._error = None if is_called_off() else error
-                self._changed.notify_all()
+                self._credit = 0
+                if not is_called_off():
+                    self._error = error
+                    self._changed.notify_all()
             return
         with self._changed:
+            self._credit -= item is not None
             if not is_called_off():
                 self._held.append(_Held(reply, item, size))
                 self._batches += item is not None
-                self._credit -= item is not None
                 self._bytes += size
                 self._is_awaited = False
                 self._has_news = True
                 self._changed.notify_all()
-
-
-def _make_private(reply: Any) -> int:
-    """Move its tensors out of shared memory, which is scarce and takes a file descriptor for each. Returns its size.
-
-    Pickling is what finds the tensors, and the size, of an object of any class.
-    """
-    sizes = []
-
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if not is_dense(value):
-                return NotImplemented
-            if value.is_cpu and value.is_shared():
-                value.data = value.detach().clone()
-            sizes.append(value.untyped_storage().nbytes())
-            return tuple, ()
-
-    rest = io.BytesIO()
-    with suppress(Exception):  # Some objects can only be pickled by the worker.
-        Pickler(rest, 5, buffer_callback=lambda buffer: sizes.append(memoryview(buffer).nbytes)).dump(reply)
-    return sum(sizes) + rest.tell()

@@ -40,6 +40,16 @@ def routed(calls: Iterator[WorkerCall], processes: int, are_virtual: bool) -> Ge
         turn = number + 1
 
 
+def _calls(targets: list[SeekTarget], rounds: int, turns: Iterator[int], is_persistent: bool) -> Calls:
+    """Not a method, because persistent workers keep it, and a cycle would keep them alive."""
+    for number, target in enumerate(targets):
+        yield number, "open_task", target
+    for number in list(range(len(targets))) * rounds:
+        yield number, "catch_up_task", _CATCH_UP_BATCHES
+    for number in turns:
+        yield number, "read_task", is_persistent
+
+
 class StreamReader(Reader):
     """The source says who reads, by calling `read_here` or `read_through`."""
 
@@ -127,7 +137,7 @@ class StreamReader(Reader):
             return
         rounds = -(-self._batches_behind // _CATCH_UP_BATCHES)
         unit = f"{_CATCH_UP_BATCHES * count} batches"
-        replies = run(self._calls(rounds, is_persistent))
+        replies = run(_calls(self._targets, rounds, self._turns(), is_persistent))
         try:
             states = [WorkerState()] * count
             for _ in chain(["opening"], repeated_reads(rounds, unit, self.facts.replays)):
@@ -145,14 +155,6 @@ class StreamReader(Reader):
 
     def _turns(self) -> Iterator[int]:
         return islice(cycle(range(len(self._targets))), self._turn, None)
-
-    def _calls(self, rounds: int, is_persistent: bool) -> Calls:
-        for number, target in enumerate(self._targets):
-            yield number, "open_task", target
-        for number in list(range(len(self._targets))) * rounds:
-            yield number, "catch_up_task", _CATCH_UP_BATCHES
-        for number in self._turns():
-            yield number, "read_task", is_persistent
 
     def _batches(self, replies: Iterator[Any], states: list[WorkerState]) -> Iterator[Item]:
         count = len(states)

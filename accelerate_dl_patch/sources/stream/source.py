@@ -32,7 +32,7 @@ from .. import epochs
 from ..contract import OpenRequest, PassFacts, Reader, Relay, Sharding, Source, Traits
 from ..replay import LOGGED_READS
 from ..share import Share
-from ..workers import Fetch, Workers, pinner
+from ..workers import Fetcher, Workers, pinner
 from .collector import StreamCollector
 from .copy import StreamCopy
 from .kind import PipeSetup
@@ -214,7 +214,7 @@ class StreamSource(Source):
                 reader.on_end = partial(setattr, self, "_carry_overs")
                 are_persistent = self._workers.are_persistent
                 collector = reader.collector = StreamCollector(loader.num_workers, are_persistent, loader.timeout)
-                return reader.read_through(partial(self._run, worker, collector.replies), are_persistent)
+                return reader.read_through(partial(self._run, worker, collector), are_persistent)
             self._local = stream
             worker.relay = self._relay()
             reader.on_catching_up = partial(_catch_up, stream, request.resume)
@@ -237,22 +237,22 @@ class StreamSource(Source):
         if not loader.num_workers:
             return reader.read_through(partial(self._run_virtual_workers_here, virtual_workers), is_persistent=False)
         collector = reader.collector = StreamCollector(len(saved.workers), False, loader.timeout)
-        run = partial(self._run_virtual_workers, virtual_workers, self._workers.seeding, collector.replies)
+        run = partial(self._run_virtual_workers, virtual_workers, self._workers.seeding, collector)
         return reader.read_through(run, is_persistent=False)
 
-    def _run(self, worker: StreamWorker, fetch: Fetch, calls: Calls) -> Generator[Any, None, None]:
+    def _run(self, worker: StreamWorker, fetcher: Fetcher, calls: Calls) -> Generator[Any, None, None]:
         tasks = routed(calls, self.loader.num_workers, are_virtual=False)
-        yield from _answers(self._workers.run(worker, tasks, fetch=fetch))
+        yield from _answers(self._workers.run(worker, tasks, fetcher=fetcher))
 
     def _run_virtual_workers(
-        self, virtual_workers: VirtualWorkers, seeding: bytes | None, fetch: Fetch, calls: Calls
+        self, virtual_workers: VirtualWorkers, seeding: bytes | None, fetcher: Fetcher, calls: Calls
     ) -> Generator[Any, None, None]:
         virtual_workers.forget()
         self._workers.reset(None)  # The next epoch starts its own, as a fresh run does.
         processes = Workers(self.loader)
         processes.reset(seeding)
         tasks = routed(calls, self.loader.num_workers, are_virtual=True)
-        yield from _answers(processes.run(virtual_workers, tasks, bare=True, fetch=fetch))
+        yield from _answers(processes.run(virtual_workers, tasks, bare=True, fetcher=fetcher))
 
     def _run_virtual_workers_here(self, virtual_workers: VirtualWorkers, calls: Calls) -> Generator[Any, None, None]:
         virtual_workers.forget()
