@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import operator
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,21 +121,20 @@ def joined(batches: Sequence[Any]) -> Any | None:
 
 def separate(batch: Any) -> Any:
     """As stock's joining leaves a batch of tensors: none is a strided view, and none shares another's memory."""
-    storages = set()
-
-    def needs_copy(tensor: Tensor) -> bool:
-        storage = tensor.untyped_storage().data_ptr()
-        is_shared = storage in storages
-        storages.add(storage)
-        return tensor.ndim > 0 and (is_shared or not tensor.is_contiguous())
-
-    is_flat = type(batch) is dict and all(map(is_dense, batch.values()))  # the usual batch, at a third of the cost
-    if not (is_flat or all(is_dense(leaf) for _, leaf in leaves(batch))):
+    if type(batch) is dict and _are_separate(batch.values()):  # the usual batch, at a third of the cost
         return batch
-    if not any(map(needs_copy, batch.values() if is_flat else (leaf for _, leaf in leaves(batch)))):
+    if not all(is_dense(leaf) for _, leaf in leaves(batch)) or _are_separate(leaf for _, leaf in leaves(batch)):
         return batch
-    storages.clear()
-    return map_leaves(lambda tensor: torch.cat([tensor]) if needs_copy(tensor) else tensor, batch)
+    return map_leaves(lambda tensor: torch.cat([tensor]) if tensor.ndim else tensor.clone(), batch)
+
+
+def _are_separate(tensors: Iterable[Any]) -> bool:
+    starts = set()
+    for tensor in tensors:
+        if not (is_dense(tensor) and tensor.is_contiguous()) or tensor.storage_offset() or tensor.data_ptr() in starts:
+            return False
+        starts.add(tensor.data_ptr())
+    return True
 
 
 def take(node: Any, wanted: list[int], rows: int, path: str = "batch") -> Any:

@@ -8,7 +8,7 @@ from tests.support.harness import alone
 
 from .timing import accelerator_for, epochs_side_by_side, summaries
 
-ROUNDS = 9
+ROUNDS = 21
 
 
 def _compare(make, turn):

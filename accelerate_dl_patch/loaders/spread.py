@@ -19,7 +19,7 @@ from ..process import process_count
 from ..ranks.balance import Shard
 from ..ranks.board import current_board
 from ..ranks.channel import Inbox, Outbox
-from ..ranks.dispatch import Receiver, Sender
+from ..ranks.dispatch import Receiver, Sender, SoleReader
 from ..ranks.feed import Feed, Lookahead
 from ..ranks.identity import LoaderIdentity
 from ..ranks.peers import ENTER_THE_LOOP, MOST_QUIET_STEPS
@@ -192,6 +192,8 @@ class RankZeroReads(Spread):
             transport = connected(rendezvous)
         if transport is not None and transport.rank > 0:
             return Receiver(lookahead, Inbox(transport, pinner_for_thread(source.loader)))
+        if transport is None and self.slice_fn is None and not getattr(source.loader, "num_workers", None):
+            return SoleReader(lookahead)
         regrouper = Regrouper(self.world, self.split_batches, self.slice_fn)
         outbox = None if transport is None else Outbox(transport, self.replicas)
         return Sender(lookahead, outbox, self.per_step, drop_last, regrouper)

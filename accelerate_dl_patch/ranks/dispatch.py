@@ -232,6 +232,18 @@ class Sender(Feed):
             self._spent = deque()
 
 
+class SoleReader(Feed):
+    """What is left of a `Sender` that has nothing to send, to collect or to cut."""
+
+    def step(self) -> Step | None:
+        self.lookahead.fill(1)
+        rows = self.lookahead.items[0].rows if self.lookahead.items else None
+        if (step := super().step()) is None:
+            return None
+        batch, valid_fraction, last, _ = step
+        return separate(batch), valid_fraction, last, rows if last else None
+
+
 class Receiver(Feed):
     reads = False
 
