@@ -170,6 +170,7 @@ def assert_whole(ranks):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("world", thorough_except([2, 3], 2))
+@needs_accelerate("0.33")  # Older versions refuse a batch sampler that has no `sampler`.
 def test_every_sample_comes_once_and_the_generators_stay_different(world):
     results = on_ranks(world, warnings_in, two_epochs, ON_GLOBALS | UNSEEDED)
     ranks = [own for own, _ in results]

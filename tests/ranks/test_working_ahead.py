@@ -24,6 +24,7 @@ from accelerate_dl_patch.sources.stream import collector, weighing
 from tests.support.data import StatefulStream, Stream, noise, reads
 from tests.support.harness import (
     FORK,
+    accelerate_has,
     draws,
     make_accelerator,
     on_ranks,
@@ -152,7 +153,8 @@ def test_batches_draws_and_positions_do_not_depend_on_how_far_the_work_has_come(
     job = Job.drawn(seed)
     stock = on_ranks(job.world, job.run, None, patched=False)
     quick = on_ranks(job.world, job.run, None)
-    assert [log for log, _ in quick] == [log for log, _ in stock], job
+    ranks = job.world if accelerate_has("0.33") else 1  # Before that, stock's other ranks draw no seed for workers.
+    assert [log for log, _ in quick[:ranks]] == [log for log, _ in stock[:ranks]], job
     assert on_ranks(job.world, job.run, seed) == quick, job
 
 
@@ -283,6 +285,7 @@ def test_breaks_nested_passes_and_forks_leave_nothing_behind(late):
             gc.collect()
             assert comes_true(lambda: "QueueFeederThread" not in str(threading.enumerate()))
             open_files.append(len(os.listdir("/dev/fd")))
+        dist.barrier()
         in_process.close()
         assert open_files[1] == open_files[2]
         return seen, comes_true(lambda: not own_threads()), multiprocessing.active_children()

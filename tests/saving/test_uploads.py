@@ -14,6 +14,7 @@ from tests.support.harness import (
     alone,
     loads_without_a_random_state,
     make_accelerator,
+    needs_accelerate,
     on_ranks,
     outcome,
     warnings_in,
@@ -181,6 +182,7 @@ def leg(load, steps, folder):
     return seen
 
 
+@needs_accelerate("1.12")  # which splits a stream by file
 def test_an_upload_resumes_on_other_ranks_unless_its_epoch_had_changed_hands_already(tmp_path):
     first = on_ranks(2, leg, None, 3, tmp_path / "first")[0]
     upload(tmp_path / "first", tmp_path / "hub")
