@@ -385,6 +385,7 @@ def test_what_is_held_ahead_is_bounded_in_bytes_and_stays_out_of_shared_memory(c
         handed_out = 2 * (2 * window + 1)
         assert comes_true(lambda: reads.count >= handed_out + fitting)
         time.sleep(0.5)
+        gc.collect()  # torch 2.6 leaves a tensor subclass that it has pickled in a cycle.
         result = reads.count - handed_out, len(os.listdir("/dev/fd")) - open_files
         dist.barrier()
         return result
