@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import operator
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch import Tensor
 Seen = tuple[Any, ...]  # the containers above a node
 
 _ARRAYS = (Tensor, np.ndarray)
+_SCALARS = (str, bytes, int, float)
 
 
 def fields_of(node: Any) -> dict[Any, Any] | None:
@@ -82,7 +83,7 @@ def to_device(node: Any, device: Any, non_blocking: bool, seen: Seen = ()) -> An
         return moved
     if type(node) is Tensor:
         return node if node.device == device else node.to(device, non_blocking=non_blocking)
-    if node is None or isinstance(node, (str, bytes, int, float)):
+    if node is None or isinstance(node, _SCALARS):
         return node
     if hasattr(node, "to"):
         return send_to_device(node, device, non_blocking=non_blocking)
@@ -119,22 +120,37 @@ def joined(batches: Sequence[Any]) -> Any | None:
     return map_leaves(lambda *tensors: torch.cat(tensors), *batches)
 
 
-def separate(batch: Any) -> Any:
-    """As stock's joining leaves a batch of tensors: none is a strided view, and none shares another's memory."""
-    if type(batch) is dict and _are_separate(batch.values()):  # the usual batch, at a third of the cost
-        return batch
-    if not all(is_dense(leaf) for _, leaf in leaves(batch)) or _are_separate(leaf for _, leaf in leaves(batch)):
-        return batch
-    return map_leaves(lambda tensor: torch.cat([tensor]) if tensor.ndim else tensor.clone(), batch)
+def copied(batch: Any) -> Any:
+    """As stock's joining leaves a batch: each tensor is contiguous, and has memory of its own."""
+    return _map_tensors(_copy_of, batch)
 
 
-def _are_separate(tensors: Iterable[Any]) -> bool:
-    starts = set()
-    for tensor in tensors:
-        if not (is_dense(tensor) and tensor.is_contiguous()) or tensor.storage_offset() or tensor.data_ptr() in starts:
-            return False
-        starts.add(tensor.data_ptr())
-    return True
+def unstrided(batch: Any) -> Any:
+    """The same for a batch that is copied anyway, by pinning or on its way to a GPU. Those keep strides."""
+    return _map_tensors(lambda tensor: _copy_of(tensor) if _is_strided_view(tensor) else tensor, batch)
+
+
+def _is_strided_view(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not tensor.is_contiguous()
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    # `clone` would leave a transposed tensor transposed.
+    return torch.cat([tensor]) if _is_strided_view(tensor) else tensor.clone()
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], node: Any, seen: Seen = ()) -> Any:
+    """Containers without a changed tensor are kept."""
+    if isinstance(node, Tensor):
+        return change(node)
+    fields = None if isinstance(node, _SCALARS) else _fields_once(node, seen)
+    if fields is None:
+        return node
+    above = (*seen, node)
+    changed = {key: _map_tensors(change, child, above) for key, child in fields.items()}
+    if all(map(operator.is_, changed.values(), fields.values())):
+        return node
+    return changed if type(node) is dict else _rebuilt(node, changed)
 
 
 def take(node: Any, wanted: list[int], rows: int, path: str = "batch") -> Any:
@@ -182,7 +198,7 @@ def checksum(leaf: Any) -> int:
         return zlib.crc32(raw_bytes(leaf).data)
     if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
         return zlib.crc32(leaf.tobytes())
-    return zlib.crc32(repr(leaf).encode()) if isinstance(leaf, (str, bytes, int, float)) else 0
+    return zlib.crc32(repr(leaf).encode()) if isinstance(leaf, _SCALARS) else 0
 
 
 def fingerprint(batch: Any) -> int:

@@ -6,6 +6,7 @@ The loop is in `base.py` and the sending in `ranks/dispatch.py`. This class only
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from accelerate import data_loader
 from accelerate.state import PartialState
 from accelerate.utils import slice_tensors
@@ -74,7 +75,8 @@ class DataLoaderDispatcher(Loader, StockDispatcher):
         self._spread.slice_fn = None if function is slice_tensors else function
 
     def _target_device(self) -> Any:
-        return self.state.device
+        # Several ranks on the CPU have "cpu:0", to which torch would copy each batch once more.
+        return torch.device("cpu") if self.state.device.type == "cpu" else self.state.device
 
     def _whole_length(self) -> int:
         steps, rest = divmod(len(self.base_dataloader), self._spread.per_step)

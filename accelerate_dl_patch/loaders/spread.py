@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
-from accelerate.state import GradientState
+from accelerate.state import GradientState, PartialState
 
+from ..batches import copied, unstrided
 from ..checkpoint.files import digest
 from ..checkpoint.layout import BY_THE_DATA, DISPATCHED, Layout
 from ..errors import RankError
@@ -190,10 +191,21 @@ class RankZeroReads(Spread):
             rendezvous = _rendezvous_of_all(self.identity)
             rendezvous.require(ENTER_THE_LOOP, combine=len)
             transport = connected(rendezvous)
+        return self._feed_over(transport, source, lookahead, drop_last)
+
+    def _feed_over(self, transport: Transport | None, source: Source, lookahead: Lookahead, drop_last: bool) -> Feed:
+        """Stock hands out copies. A script may edit or keep them, and a stream may use its buffers again."""
+        pin = pinner_for_thread(source.loader)
+        stays_on_cpu = PartialState().device.type == "cpu"
         if transport is not None and transport.rank > 0:
-            return Receiver(lookahead, Inbox(transport, pinner_for_thread(source.loader)))
-        if transport is None and self.slice_fn is None and not getattr(source.loader, "num_workers", None):
+            return Receiver(lookahead, Inbox(transport, pin or (copied if stays_on_cpu else None)))
+        detach_own = None
+        if getattr(source.loader, "num_workers", None):
+            detach_own = copied if stays_on_cpu and pin is None else unstrided
+        else:
+            lookahead.detach = copied if pin is None else unstrided
+        if transport is None and self.slice_fn is None and detach_own is None:
             return SoleReader(lookahead)
         regrouper = Regrouper(self.world, self.split_batches, self.slice_fn)
         outbox = None if transport is None else Outbox(transport, self.replicas)
-        return Sender(lookahead, outbox, self.per_step, drop_last, regrouper)
+        return Sender(lookahead, outbox, self.per_step, drop_last, regrouper, detach_own)

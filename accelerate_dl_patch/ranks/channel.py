@@ -128,10 +128,12 @@ class _LostError(Exception):
 
 
 class Inbox(Conversation):
-    def __init__(self, transport: Transport, pin: Callable[[Any], Any] | None) -> None:
+    """`detach` pins or copies a batch as it arrives."""
+
+    def __init__(self, transport: Transport, detach: Callable[[Any], Any] | None) -> None:
         super().__init__(transport)
         self._group = transport.group
-        self._pin = pin
+        self._detach = detach
         self._process = os.getpid()
         self._arrivals: queue.SimpleQueue[Step | Failure | Exception | None] = queue.SimpleQueue()
         self._thread: Background | None = None
@@ -196,7 +198,7 @@ class Inbox(Conversation):
                 raise _LostError("It has left the loop.")
             if self._is_closed:
                 continue
-            content = draft if kind is Kind.CONFIRMATION else self._pinned(content)
+            content = draft if kind is Kind.CONFIRMATION else self._detached(content)
             draft = content if kind is Kind.DRAFT else None
             if kind is not Kind.DRAFT:
                 self._arrivals.put(content)
@@ -214,10 +216,10 @@ class Inbox(Conversation):
         except RuntimeError as error:
             raise _LostError(str(error)) from error
 
-    def _pinned(self, content: Any) -> Any:
-        if self._pin is None or not isinstance(content, tuple):
+    def _detached(self, content: Any) -> Any:
+        if self._detach is None or not isinstance(content, tuple):
             return content
         try:
-            return self._pin(content[0]), *content[1:]
+            return self._detach(content[0]), *content[1:]
         except Exception as error:
             return error

@@ -10,11 +10,11 @@ is while the script trains on earlier ones. All others are left to the script's 
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from ..batches import separate
 from ..checkpoint.encoding import is_loadable
 from ..checkpoint.position import Padding
 from ..sources.contract import Allowance, Collector, Item
@@ -37,22 +37,29 @@ class _Sent:
 
 
 class Sender(Feed):
-    """Without an outbox, there is no other rank."""
+    """Without an outbox, there is no other rank. `detach` copies this rank's own batch, if that is still to do."""
 
     def __init__(
-        self, lookahead: Lookahead, outbox: Outbox | None, per_step: int, drop_last: bool, regrouper: Regrouper
+        self,
+        lookahead: Lookahead,
+        outbox: Outbox | None,
+        per_step: int,
+        drop_last: bool,
+        regrouper: Regrouper,
+        detach: Callable[[Any], Any] | None,
     ) -> None:
         super().__init__(lookahead)
         self._outbox = outbox
         self.reads_for_others = outbox is not None
         self._regrouper = regrouper
+        self._detach = detach
         self.per_step = per_step
         self.read_ahead = 2 * per_step
         self._fewest = per_step if drop_last else 1
         self._process = os.getpid()
         self._lock = threading.RLock()  # of the lookahead, the outbox and the fields below
         self._sent: deque[_Sent] = deque()
-        self._spent: deque[list[Item]] = deque()  # the batches of past steps, for the collector's thread to free
+        self._spent: deque[list[Any]] = deque()  # past steps and their items, for the collector's thread to free
         self._is_worth_a_draft = False  # as the latest step was
         self._is_running = False  # from the first step until the last
 
@@ -110,7 +117,7 @@ class Sender(Feed):
                 self.lookahead.take()
             self._is_running = step is not None and not step[2]
         if self._is_running:
-            self._work_ahead(group)
+            self._work_ahead(spent=[step, *group])
         return step
 
     def _current(self) -> _Sent:
@@ -144,12 +151,13 @@ class Sender(Feed):
         """If this raises, nothing has been sent."""
         last = kind is Kind.FINAL
         parts, rows = self._regrouper.parts(group, last)
-        steps = [(separate(batch), valid_fraction, last, rows if last else None) for batch, valid_fraction in parts]
+        steps = [(batch, valid_fraction, last, rows if last else None) for batch, valid_fraction in parts]
+        own = steps[0] if self._detach is None else (self._detach(steps[0][0]), *steps[0][1:])
         if self._outbox is not None:
             parcel = self._outbox.pack(kind, steps)
             self._is_worth_a_draft = parcel.is_large
             self._post(self._outbox, sent, parcel)
-        sent.own = steps[0]
+        sent.own = own
 
     def _send_to_all(self, sent: _Sent, kind: Kind, content: Any = None) -> None:
         if self._outbox is not None:
@@ -162,7 +170,7 @@ class Sender(Feed):
 
     # Working ahead
 
-    def _work_ahead(self, spent: list[Item]) -> None:
+    def _work_ahead(self, spent: list[Any]) -> None:
         collector = self._collector
         steps = min(self.window, _MOST_STEPS_AHEAD)
         if collector is None or self.lookahead.exhausted:
@@ -178,8 +186,8 @@ class Sender(Feed):
         spent = self._spent
         while len(spent) > _STEPS_IN_USE:
             spent.popleft()
-        for group in list(spent):
-            del group[1:]
+        for step_and_items in list(spent):
+            del step_and_items[1:]
         self._send_ahead(may_draft=has_all)
 
     def _send_ahead(self, may_draft: bool) -> None:
@@ -241,7 +249,7 @@ class SoleReader(Feed):
         if (step := super().step()) is None:
             return None
         batch, valid_fraction, last, _ = step
-        return separate(batch), valid_fraction, last, rows if last else None
+        return batch, valid_fraction, last, rows if last else None
 
 
 class Receiver(Feed):

@@ -29,6 +29,7 @@ class Lookahead:
         self._taken_cursor: Any = None
         self.exhausted = True  # nothing more will come
         self.error: Exception | None = None
+        self.detach: Callable[[Any], Any] | None = None  # copies a batch whose memory the next read may write over
 
     def open(self, opener: Callable[[], Reader | None]) -> None:
         try:
@@ -60,6 +61,7 @@ class Lookahead:
             if item is None:
                 self.exhausted = True
             else:
+                item.batch = item.batch if self.detach is None else self.detach(item.batch)
                 self.items.append(item)
 
     def _read(self) -> Item | None:

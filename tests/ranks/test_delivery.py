@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from accelerate import data_loader
 from accelerate.data_loader import prepare_data_loader
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler, get_worker_info
@@ -475,3 +476,36 @@ def test_dispatched_tensors_can_be_viewed_and_edited_as_on_stock(world):
         return seen
 
     assert on_ranks(world, run) == on_ranks(world, run, patched=False)
+
+
+class Reusing(IterableDataset):
+    """Writes its batches into the same few buffers in turn."""
+
+    def __init__(self, buffers):
+        self.buffers = [torch.zeros(2, 3) for _ in range(buffers)]
+
+    def __iter__(self):
+        for number in range(8):
+            yield {"x": self.buffers[number % len(self.buffers)].fill_(number)}
+
+
+@pytest.mark.parametrize(("world", "buffers", "split"), [(1, 1, False), (2, 2, False), (2, 1, True)])
+def test_a_stream_may_use_its_buffers_again(world, buffers, split):
+    def run():
+        make_accelerator()
+        loader = data_loader.DataLoaderDispatcher(Reusing(buffers), split_batches=split, batch_size=None)
+        return [batch["x"][0, 0].item() for batch in list(loader)]
+
+    wanted = [list(range(8))] * world if split else [list(range(rank, 8, world)) for rank in range(world)]
+    assert on_ranks(world, run) == wanted
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_script_may_keep_the_dispatched_batches_of_workers(world):
+    """In shared memory, each would keep a file descriptor."""
+
+    def run():
+        kept = list(make_accelerator().prepare(DataLoader(Stream(12), 2, num_workers=1)))
+        return {batch.is_shared() for batch in kept}
+
+    assert on_ranks(world, run) == [{False}] * world
