@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from accelerate.state import GradientState, PartialState
+from torch.utils.data import default_collate
 
 from ..batches import copied, unstrided
 from ..checkpoint.files import digest
@@ -202,7 +203,7 @@ class RankZeroReads(Spread):
         detach_own = None
         if getattr(source.loader, "num_workers", None):
             detach_own = copied if stays_on_cpu and pin is None else unstrided
-        else:
+        elif getattr(source.loader, "collate_fn", None) is not default_collate:  # which stacks into new memory
             lookahead.detach = copied if pin is None else unstrided
         if transport is None and self.slice_fn is None and detach_own is None:
             return SoleReader(lookahead)
