@@ -37,11 +37,15 @@ def test_the_same_workers_go_on_after_a_notice(start, number):
 
 
 class Stuck(Dataset):
+    def __init__(self):
+        self.may_stick = FORK.Event()  # A stuck worker cannot hand over the batches that it has read before.
+
     def __len__(self):
         return 40
 
     def __getitem__(self, index):
         if index > 5:
+            self.may_stick.wait()
             sum(range(10**12))  # It holds the interpreter's lock all the while.
         return index
 
@@ -59,8 +63,10 @@ def test_a_script_without_a_handler_dies_of_the_notice_and_so_do_its_stuck_worke
             signal.SIGALRM, signal.SIG_DFL
         )  # pytest-timeout has set a handler, which a script would not have.
         apply_quickly()
-        for step, _ in enumerate(make_accelerator().prepare(DataLoader(Stuck(), num_workers=2))):
+        data = Stuck()
+        for step, _ in enumerate(make_accelerator().prepare(DataLoader(data, num_workers=2))):
             if step == 2:
+                data.may_stick.set()
                 pipe.send([each.pid for each in multiprocessing.active_children()])
 
     def run():
