@@ -204,7 +204,7 @@ class RankZeroReads(Spread):
         if getattr(source.loader, "num_workers", None):
             detach_own = copied if stays_on_cpu and pin is None else unstrided
         elif getattr(source.loader, "collate_fn", None) is not default_collate:  # which stacks into new memory
-            lookahead.detach = copied if pin is None else unstrided
+            lookahead.detach = copied  # Pinning makes no copy of a buffer that the stream has pinned itself.
         if transport is None and self.slice_fn is None and detach_own is None:
             return SoleReader(lookahead)
         regrouper = Regrouper(self.world, self.split_batches, self.slice_fn)

@@ -19,6 +19,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import accelerate_dl_patch
 from accelerate_dl_patch import already_sharded, shard
+from accelerate_dl_patch.loaders import spread
 from tests.support.data import Buckets, Numbers, StatefulStream, Stream, noisy_collate, reads
 from tests.support.harness import (
     Script,
@@ -489,9 +490,12 @@ class Reusing(IterableDataset):
             yield {"x": self.buffers[number % len(self.buffers)].fill_(number)}
 
 
+@pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize(("world", "buffers", "split"), [(1, 1, False), (2, 2, False), (2, 1, True)])
-def test_a_stream_may_use_its_buffers_again(world, buffers, split):
+def test_a_stream_may_use_its_buffers_again(world, buffers, split, pinned):
     def run():
+        if pinned:  # That needs a GPU. torch's pinning returns a tensor that is pinned already as it is.
+            spread.pinner_for_thread = lambda loader: lambda batch: batch
         make_accelerator()
         loader = data_loader.DataLoaderDispatcher(Reusing(buffers), split_batches=split, batch_size=None)
         return [batch["x"][0, 0].item() for batch in list(loader)]
